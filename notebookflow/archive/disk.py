@@ -1,0 +1,83 @@
+"""Every write that durability rests on goes through this module, so that a test can make any one of them fail."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def create(path: Path) -> int:
+    """Open a new file for appending. An existing one is never opened: it may be linked from another archive."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0), 0o666)
+
+
+def write(file: int, data: Any) -> None:
+    done = os.write(file, data)
+    while done < len(data):
+        done += os.write(file, memoryview(data)[done:])
+
+
+def sync(file: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+    else:
+        os.fsync(file)
+
+
+def cut(file: int, length: int) -> None:
+    os.ftruncate(file, length)
+
+
+def close(file: int) -> None:
+    os.close(file)
+
+
+def sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":  # Windows cannot open a folder, and journals its entries itself.
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def trim(path: Path, length: int) -> None:
+    """Leave exactly the first `length` bytes, durably."""
+    file = os.open(path, os.O_WRONLY)
+    try:
+        if os.fstat(file).st_size > length:
+            cut(file, length)
+        sync(file)
+    finally:
+        close(file)
+
+
+def rename(source: Path, target: Path) -> None:
+    os.replace(source, target)
+    sync_folder(target.parent)
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Write a whole file so that a crash leaves either the old one or the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    file = create(draft)
+    try:
+        write(file, data)
+        sync(file)
+    finally:
+        close(file)
+    rename(draft, path)
+
+
+def link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Another volume, or a file system without hard links.
+        shutil.copyfile(source, target)
+        trim(target, target.stat().st_size)

@@ -1,0 +1,127 @@
+"""Appending to one lane. A commit is its journal blocks and then one log record; it happens whole or not at all."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyarrow as pa
+
+from notebookflow.archive import commitlog, disk
+from notebookflow.archive.commitlog import Record
+from notebookflow.archive.history import Tip
+from notebookflow.archive.journal import checksum
+from notebookflow.archive.layout import journal_file, log_file
+
+_LOG = ""  # No journal has this name.
+
+
+class Lane:
+    def __init__(self, folder: Path, name: str, sealed: Tip) -> None:
+        self._folder = folder
+        self._name = name
+        self.tip = sealed
+        self._segment = sealed.segment + 1 if sealed.length else sealed.segment
+        self._files: dict[str, int] = {}
+        self._lengths: dict[str, int] = {}
+        self._unsynced: set[str] = set()
+        self._has_new_files = False
+        self._appending = threading.RLock()
+        self._syncing = threading.Lock()
+        self.broken: BaseException | None = None  # Set once what is on disk is no longer known.
+
+    @property
+    def is_synced(self) -> bool:
+        return not self._unsynced
+
+    def files(self) -> dict[str, int]:
+        """The committed length of each file that this lane has written."""
+        return {self._path(name).name: length for name, length in self._lengths.items() if length}
+
+    def _path(self, name: str) -> Path:
+        return self._folder / (journal_file(name, self._segment) if name else log_file(self._name, self._segment))
+
+    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> None:
+        with self._appending:
+            blocks, writes = [], []
+            for name, batch in batches.items():
+                messages = [(batch.num_rows, batch.serialize())]
+                if not self._lengths.get(name):
+                    messages.insert(0, (0, batch.schema.serialize()))
+                for rows, message in messages:
+                    blocks.append((name, rows, len(message), checksum(message)))
+                    writes.append((name, message))
+            self._append(writes, {"time": time.time_ns() // 1000, "blocks": blocks} | record)
+            self._unsynced.update(batches, [_LOG])
+
+    def _append(self, writes: list[tuple[str, pa.Buffer]], record: Record) -> None:
+        if self.broken:
+            raise OSError(f"{self._path(_LOG)} cannot be written after an earlier failure: {self.broken}")
+        head, line = commitlog.line(self.tip.head, record)
+        lengths = self._lengths.copy()
+        try:
+            for name, data in (*writes, (_LOG, line)):
+                if name not in self._files:
+                    self._has_new_files = True
+                    self._files[name] = disk.create(self._path(name))
+                disk.write(self._files[name], data)
+                lengths[name] = lengths.get(name, 0) + len(data)
+            self._lengths, self.tip = lengths, Tip(self._segment, lengths[_LOG], head)
+        except BaseException as error:
+            self.broken = error
+            if isinstance(error, OSError):  # A full disk, most likely: take the part back, and try again next time.
+                for name, file in self._files.items():
+                    disk.cut(file, self._lengths.get(name, 0))
+                self.broken = None
+            raise
+
+    def sync(self) -> None:
+        """Make every commit so far durable. Commits go on meanwhile."""
+        with self._syncing:
+            if self.broken:
+                raise OSError(f"{self._path(_LOG)} cannot be synced after an earlier failure: {self.broken}")
+            try:
+                with self._appending:
+                    names, self._unsynced = self._unsynced, set()
+                    has_new_files, self._has_new_files = self._has_new_files, False
+                    length = self.tip.length
+                for name in names:
+                    disk.sync(self._files[name])
+                if has_new_files:
+                    disk.sync_folder(self._folder)
+            except BaseException as error:
+                # After a failed fsync the kernel may have dropped the pages, and a second would not say so.
+                self.broken = error
+                raise
+            if names:
+                self._vouch(length)
+
+    def _vouch(self, length: int) -> None:
+        with self._appending:
+            try:
+                self._append([], {"synced": length})
+            except OSError:  # The commits are durable all the same, and readers then check their blocks.
+                if self.broken:
+                    raise
+
+    def finish(self) -> None:
+        """Sync for the last time. The manifest will vouch for the log, so no record needs to."""
+        with self._syncing, self._appending:
+            if self.broken:
+                raise OSError(f"{self._path(_LOG)} is in an unknown state: {self.broken}")
+            for name in self._unsynced | ({_LOG} & self._files.keys()):
+                disk.sync(self._files[name])
+            if self._has_new_files:
+                disk.sync_folder(self._folder)
+            self._unsynced = set()
+
+    def close(self) -> None:
+        with self._syncing, self._appending:
+            self.broken = self.broken or OSError("the run has ended")
+            while self._files:
+                name, file = self._files.popitem()
+                disk.close(file)
+                if not self._lengths.get(name):
+                    self._path(name).unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""The manifest: what was run, and how it ended. It is replaced whole, and carries its own checksum."""
+
+from __future__ import annotations
+
+import json
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from notebookflow.archive import disk
+from notebookflow.archive.layout import MANIFEST, read_bytes
+from notebookflow.errors import ArchiveError
+
+Manifest = dict[str, Any]
+
+FORMAT_VERSION = 1
+_REQUIRED = {"run_id": str, "identity": str, "flow": str, "status": str, "stages": dict, "edges": list, "sealed": dict}
+
+
+def _checksum(manifest: Manifest) -> str:
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return sha256(json.dumps(content).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    manifest = {"format_version": FORMAT_VERSION} | manifest
+    manifest["checksum"] = _checksum(manifest)
+    # One key to a line reads well enough, and `indent=` would leave json's C encoder.
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
+    disk.replace(folder / MANIFEST, f"{{\n{lines}\n}}\n".encode())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists():
+        raise ArchiveError(f"{folder} is not an archive: it has no {MANIFEST}. nf.runs(folder) lists a flow's runs.")
+    try:
+        manifest = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        offset = getattr(error, "pos", getattr(error, "start", 0))
+        raise ArchiveError(f"{path} is damaged at offset {offset}: {error}.") from None
+    if not isinstance(manifest, dict) or "format_version" not in manifest:
+        raise ArchiveError(f"{path} is damaged at offset 0: it gives no format version.")
+    if manifest["format_version"] != FORMAT_VERSION:
+        raise ArchiveError(
+            f"{path} has format version {manifest['format_version']!r}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade notebookflow to open it."
+        )
+    if manifest.get("checksum") != _checksum(manifest):
+        raise ArchiveError(f"{path} is damaged, at or after offset 0: it fails its checksum.")
+    for key, kind in _REQUIRED.items():
+        if not isinstance(manifest.get(key), kind):
+            raise ArchiveError(f"{path} is damaged at offset 0: {key!r} is missing or is not a {kind.__name__}.")
+    return manifest

@@ -1,0 +1,59 @@
+"""Every error says where, what, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class FlowError(Exception):
+    """The base of every error that notebookflow raises."""
+
+
+class WiringError(FlowError):
+    """The flow could never work as it is declared."""
+
+
+class Problem(NamedTuple):
+    """One thing wrong with one input."""
+
+    row: int
+    field: str
+    message: str
+
+
+class InvalidInput(FlowError):
+    """An input does not fit its source's event type. `problems` has the row and field of each fault."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems)
+
+
+class HandlerError(FlowError):
+    """The user's code failed. `__cause__` is the original exception and `traceback` its text."""
+
+    def __init__(
+        self, message: str, stage: str = "", event: object = None, origin: int | None = None, traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.event = event
+        self.origin = origin
+        self.traceback = traceback
+
+
+class CapacityExceeded(FlowError):
+    """An inbox is full, and nothing was admitted."""
+
+
+class ArchiveError(FlowError):
+    """An archive is missing, damaged, or of a format that this release cannot read."""
+
+
+class ResumeError(FlowError):
+    """A run cannot be continued without rewriting its history."""
+
+
+class FlowWarning(UserWarning):
+    """The run goes ahead, but perhaps not with the code that the user has in mind."""

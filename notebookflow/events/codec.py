@@ -1,0 +1,129 @@
+"""The codec of one journal: its event types, to a struct array and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from notebookflow.events.columns import Event, Variant
+from notebookflow.events.records import CLASSES_CACHED_MAX, copy_value
+from notebookflow.events.scalars import Notes
+from notebookflow.events.schema import Schema, describe, shape
+from notebookflow.events.tagged import Classes, Unstorable
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+
+
+class Codec:
+    """One event type is stored as its fields; several as `_type` and a struct for each."""
+
+    def __init__(self, schemas: Sequence[Schema], classes: Sequence[Classes] | None = None) -> None:
+        self.schemas = list(schemas)
+        bound = zip(schemas, classes or [{}] * len(schemas), strict=True)
+        self.events = {schema["event_type"]: Event(schema, known) for schema, known in bound}
+        self.only = next(iter(self.events.values())) if len(self.events) == 1 else None
+        self._root = self.only or Variant(self.events)
+        self.type: pa.DataType = self._root.type
+        self.shapes = [(name, shape(event.schema)) for name, event in self.events.items()]
+        self.mutable = self._root.mutable
+        self.nested = any(event.nested for event in self.events.values())
+
+    def encode(self, objects: list[Any]) -> Events:
+        """Raises `Unstorable` unless a journal would give every object back exactly."""
+        notes = Notes()
+        array = self._root.encode(objects, notes)
+        return Events(self, array, None if notes.converted else objects)
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        return self._root.decode(array)
+
+    def refusals(self, objects: list[Any], first: int = 0) -> dict[int, Unstorable]:
+        """By position, why each object that cannot be stored cannot be."""
+        try:
+            self._root.encode(objects, Notes())
+        except Unstorable as error:
+            if len(objects) == 1:
+                return {first: error}
+            half = len(objects) // 2
+            return self.refusals(objects[:half], first) | self.refusals(objects[half:], first + half)
+        return {}
+
+    def copy(self, objects: list[Any]) -> list[Any]:
+        """Copies of objects that this codec has encoded, sharing nothing that can change."""
+        if not self.mutable:
+            return objects
+        if self.only and self.only.access and not self.nested:
+            return self.only.access.copy_all(objects)
+        return list(map(copy_value, objects))
+
+
+@lru_cache(CLASSES_CACHED_MAX)
+def codec_for(*classes: type) -> Codec:
+    described = [describe(cls) for cls in classes]
+    return Codec([schema for schema, _ in described], [known for _, known in described])
+
+
+class Events:
+    """A batch. The array is the truth; `objects` are the same events where building them again can be saved."""
+
+    __slots__ = ("array", "codec", "objects")
+
+    def __init__(self, codec: Codec, array: pa.Array, objects: list[Any] | None = None) -> None:
+        self.codec = codec
+        self.array = array
+        self.objects = objects
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def decode(self) -> list[Any]:
+        """New objects, as a journal would give them."""
+        return self.codec.decode(self.array)
+
+    def slice(self, start: int, stop: int) -> Events:
+        if start == 0 and stop >= len(self.array):
+            return self
+        return Events(self.codec, self.array[start:stop], self.objects and self.objects[start:stop])
+
+    def take(self, indices: Indices) -> Events:
+        objects = self.objects and list(map(self.objects.__getitem__, indices.tolist()))
+        return Events(self.codec, self.array.take(indices), objects)
+
+    def select(self, event_types: Sequence[str]) -> Indices:
+        """The positions of the events of these types, in a batch of several types."""
+        present = [self.array.field(name).is_valid().to_numpy(zero_copy_only=False) for name in event_types]
+        return np.flatnonzero(np.any(present, axis=0))
+
+    def recast(self, codec: Codec) -> Events:
+        """The same events for a codec that has all of their types, perhaps among others or as other classes."""
+        if codec is self.codec:
+            return self
+        mine = self.codec.events
+        same_classes = all(event.cls is mine[name].cls for name, event in codec.events.items() if name in mine)
+        return Events(codec, self._relaid(codec), self.objects if same_classes else None)
+
+    def _relaid(self, codec: Codec) -> pa.Array:
+        if list(codec.events) == list(self.codec.events):
+            return self.array
+        count = len(self.array)
+        if self.codec.only:
+            (name,) = self.codec.events
+            names, children = pa.repeat(pa.scalar(name, codec.type[0].type), count), {name: self.array}
+        else:
+            names, children = self.array.field(0), {name: self.array.field(name) for name in self.codec.events}
+        arrays = [children.get(name, pa.nulls(count, event.type)) for name, event in codec.events.items()]
+        return arrays[0] if codec.only else pa.StructArray.from_arrays([names, *arrays], type=codec.type)
+
+
+def concat(batches: Sequence[Events]) -> Events:
+    """Batches of one codec, end to end."""
+    if len(batches) == 1:
+        return batches[0]
+    objects = None
+    if all(batch.objects is not None for batch in batches):
+        objects = [each for batch in batches for each in batch.objects or ()]
+    return Events(batches[0].codec, pa.concat_arrays([batch.array for batch in batches]), objects)

@@ -1,0 +1,212 @@
+"""Columns of single values. `pa.array` coerces silently, so every column checks exact types before it encodes."""
+
+from __future__ import annotations
+
+import datetime as dt
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from enum import Enum
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from notebookflow.events import tagged
+from notebookflow.events.schema import SCALARS
+from notebookflow.events.tagged import Classes, Unstorable
+
+INT64 = range(-(2**63), 2**63)
+TEXT = pa.large_string()
+_SECOND = dt.timedelta(seconds=1)
+_NATIVE = {
+    "bool": pa.bool_(),
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "str": TEXT,
+    "bytes": pa.large_binary(),
+    "date": pa.date32(),
+    "timedelta": pa.duration("us"),
+}
+
+
+class Notes:
+    """What happened on the way to Arrow."""
+
+    converted = False  # The objects differ from what a journal gives back, so consumers must not get them.
+    overflowed = False  # An integer did not fit 64 bits and was left out.
+
+    def convert(self) -> None:
+        self.converted = True
+
+
+class Column(ABC):
+    """How the values of one annotation are stored."""
+
+    type: pa.DataType
+    mutable = False
+
+    @abstractmethod
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array: ...
+
+    @abstractmethod
+    def decode(self, array: pa.Array) -> list[Any]: ...
+
+
+def mismatch(value: Any, wanted: str) -> Unstorable:
+    found = "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
+    return Unstorable(f"is declared {wanted} but holds {found}")
+
+
+def all_of(kind: type, values: Sequence[Any]) -> bool:
+    return list(map(type, values)).count(kind) == len(values)
+
+
+def exactly(kind: type, values: Sequence[Any], notes: Notes) -> Sequence[Any]:
+    """`values`, each of the very type `kind`. Only what loses nothing is converted."""
+    if all_of(kind, values):
+        return values
+    notes.convert()
+    return [value if type(value) is kind else _convert(kind, value) for value in values]
+
+
+def _convert(kind: type, value: Any) -> Any:
+    plain = tagged.as_python(value)
+    if kind is float and type(plain) is int and abs(plain) < 2**1023 and float(plain) == plain:
+        return float(plain)
+    if type(plain) is not kind:
+        raise mismatch(value, kind.__name__)
+    return plain
+
+
+def to_arrow(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
+    try:
+        return pa.array(values, arrow_type)
+    except (UnicodeEncodeError, pa.ArrowInvalid) as error:
+        raise Unstorable(f"cannot be stored: {error}") from None
+
+
+class Native(Column):
+    def __init__(self, name: str) -> None:
+        self.kind = SCALARS[name]
+        self.type = _NATIVE[name]
+
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        values = exactly(self.kind, values, notes)
+        try:
+            return to_arrow(values, self.type)
+        except OverflowError as error:
+            if self.kind is not int:
+                raise Unstorable(f"cannot be stored: {error}") from None
+            notes.overflowed = True
+            return pa.array([value if value in INT64 else None for value in values], self.type)
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        slow_in_arrow = self.kind in (dt.date, dt.timedelta)
+        values: list[Any] = array.to_numpy(zero_copy_only=False).tolist() if slow_in_arrow else array.to_pylist()
+        return values
+
+
+class Textual(Column):
+    """Decimals, UUIDs and the like, as the text that rebuilds them digit for digit."""
+
+    type = TEXT
+
+    def __init__(self, name: str) -> None:
+        self.kind: Any = tagged.textual_class(name)
+
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        return to_arrow(list(map(str, exactly(self.kind, values, notes))), TEXT)
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        return list(map(self.kind, array.to_pylist()))
+
+
+class Choice(Column):
+    """A literal, or an enum by its members' values."""
+
+    def __init__(self, stored: Column, members: Collection[Any], enum: type[Enum] | None) -> None:
+        self.stored = stored
+        self.type = stored.type
+        self._members = frozenset(members)
+        self._enum = enum
+
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        if self._enum:
+            if not all_of(self._enum, values):
+                notes.convert()
+                for value in values:
+                    if not isinstance(value, Enum) or type(value).__name__ != self._enum.__name__:
+                        raise mismatch(value, self._enum.__name__)
+            values = list(map(attrgetter("_value_"), values))
+        array = self.stored.encode(values, notes)
+        if not self._members.issuperset(values):
+            stray = next(value for value in values if value not in self._members)
+            raise mismatch(stray, f"one of {sorted(self._members)}")
+        return array
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        values = self.stored.decode(array)
+        if self._enum is None:
+            return values
+        members = {value: self._enum(value) for value in set(values)}
+        return list(map(members.__getitem__, values))
+
+
+class Moment(Column):
+    """A datetime: the instant in UTC (the wall time, if naive), and what restores its wall time and zone."""
+
+    type = pa.struct([("at", pa.timestamp("us")), ("offset", pa.int32()), ("zone", TEXT), ("fold", pa.bool_())])
+
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        values = exactly(dt.datetime, values, notes)
+        zones = list(map(attrgetter("tzinfo"), values))
+        if all_of(type(None), zones):
+            offset, zone = pa.nulls(len(values), pa.int32()), pa.nulls(len(values), TEXT)
+        else:
+            offsets = list(map(dt.datetime.utcoffset, values))
+            if any(each and each.microseconds for each in set(offsets)):
+                raise Unstorable("has a UTC offset finer than a second")
+            seconds = {each: None if each is None else each // _SECOND for each in set(offsets)}
+            offset = pa.array(list(map(seconds.__getitem__, offsets)), pa.int32())
+            # By identity, because zones that print differently can compare equal.
+            identities = list(map(id, zones))
+            distinct = dict(zip(identities, zones, strict=True))
+            labels = {key: each and tagged.zone_label(each) for key, each in distinct.items()}
+            zone = pa.array(list(map(labels.__getitem__, identities)), TEXT)
+        fold = pa.array(np.frombuffer(bytes(map(attrgetter("fold"), values)), np.bool_))
+        return pa.StructArray.from_arrays([to_arrow(values, pa.timestamp("us")), offset, zone, fold], type=self.type)
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        at, offset, zone, fold = (array.field(index) for index in range(4))
+        moments = at.to_numpy(zero_copy_only=False)
+        if zone.null_count == len(array):
+            values: list[Any] = moments.tolist()
+        else:
+            seconds = offset.fill_null(0).to_numpy()
+            walls = (moments + seconds.astype("timedelta64[s]")).tolist()
+            keys = list(zip(zone.to_pylist(), seconds.tolist(), strict=True))
+            zones = {key: key[0] and tagged.zone_of(*key) for key in set(keys)}
+            values = list(map(dt.datetime.combine, walls, map(dt.datetime.time, walls), map(zones.__getitem__, keys)))
+        if fold.true_count:
+            for index in np.flatnonzero(fold.to_numpy(zero_copy_only=False)):
+                values[index] = values[index].replace(fold=1)
+        return values
+
+
+class Untyped(Column):
+    """Anything else, as tagged JSON."""
+
+    type = TEXT
+    mutable = True
+
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        texts = [None if value is None else tagged.dumps(value, self._classes, notes.convert) for value in values]
+        return to_arrow(texts, TEXT)
+
+    def decode(self, array: pa.Array) -> list[Any]:
+        return [None if text is None else tagged.loads(text, self._classes) for text in array.to_pylist()]

@@ -1,0 +1,228 @@
+"""A class's annotations as a schema: plain JSON that says how its values are stored.
+
+The manifest holds these, so an archive is read with none of the user's code. A type that cannot be stored
+exactly is refused here, which is when the flow is built.
+"""
+
+from __future__ import annotations
+
+import collections.abc as abc
+import dataclasses
+import datetime as dt
+import pathlib
+import types
+import typing
+from collections import Counter, OrderedDict, deque
+from enum import Enum, Flag
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import pydantic
+
+from notebookflow.events import tagged
+from notebookflow.events.records import CLASSES_CACHED_MAX, is_record, record_class
+from notebookflow.events.tagged import Unstorable
+
+Schema = dict[str, Any]
+
+SCALARS: dict[str, type] = {
+    cls.__name__: cls for cls in (bool, int, float, str, bytes, dt.date, dt.datetime, dt.timedelta)
+}
+COLLECTIONS: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_ANY: Schema = {"type": "any"}
+_UNTYPED_CONTAINERS = (
+    *COLLECTIONS.values(), dict, deque, OrderedDict, Counter,
+    abc.Sequence, abc.MutableSequence, abc.Mapping, abc.MutableMapping, abc.Set, abc.MutableSet,
+)  # fmt: skip
+# Pydantic's names for plain values with a rule attached.
+_STANDS_FOR: dict[str, Any] = {
+    **dict.fromkeys(["AwareDatetime", "NaiveDatetime", "PastDatetime", "FutureDatetime"], dt.datetime),
+    **dict.fromkeys(["PastDate", "FutureDate"], dt.date),
+    **dict.fromkeys(["JsonValue", "Json", "IPvAnyAddress", "IPvAnyNetwork", "IPvAnyInterface"], Any),
+    "EmailStr": str,
+}
+
+
+def event_type(cls: type) -> str:
+    """The name by which events of this class match: its `event_type`, or else its own name."""
+    declared = None if "event_type" in record_class(cls).fields else getattr(cls, "event_type", None)
+    return declared if isinstance(declared, str) else cls.__name__
+
+
+@lru_cache(CLASSES_CACHED_MAX)
+def describe(cls: type) -> tuple[Schema, dict[str, type]]:
+    """The schema of a record class, and by name every record and enum class in it."""
+    walk = _Walk()
+    return walk.record(cls) | {"event_type": event_type(cls)}, walk.classes
+
+
+def shape(schema: Schema) -> Schema:
+    """A schema less its class names and enum members: equal shapes read each other's columns."""
+    bare = {key: part for key, part in schema.items() if key not in ("class", "event_type", "members")}
+    for key in ("of", "key"):
+        if key in bare:
+            bare[key] = shape(bare[key])
+    if "fields" in bare:
+        bare["fields"] = [[name, shape(field)] for name, field in bare["fields"].items()]
+    if "options" in bare:
+        bare["options"] = [[option["class"], shape(option)] for option in bare["options"]]
+    return bare
+
+
+def type_text(schema: Schema) -> str:
+    """A schema as its annotation would read."""
+    match schema["type"]:
+        case "optional":
+            return f"{type_text(schema['of'])} | None"
+        case "union":
+            return " | ".join(map(type_text, schema["options"]))
+        case "dict":
+            return f"dict[{type_text(schema['key'])}, {type_text(schema['of'])}]"
+        case "literal":
+            return f"Literal{schema['members']}"
+        case kind if kind in COLLECTIONS:
+            return f"{kind}[{type_text(schema['of'])}]"
+    return str(schema.get("class") or schema["type"])
+
+
+def first_difference(before: Schema, after: Schema, prefix: str = "") -> str:
+    """In words, the first way in which two record schemas differ."""
+    old, new = before["fields"], after["fields"]
+    for name in old | new:
+        path = prefix + name
+        if name not in old or name not in new:
+            return f"field {path!r} is in only one of them"
+        if shape(old[name]) != shape(new[name]):
+            if old[name]["type"] == new[name]["type"] == "record":
+                return first_difference(old[name], new[name], f"{path}.")
+            return f"field {path!r} is {type_text(old[name])} in one and {type_text(new[name])} in the other"
+    return "their fields differ in order or in which have defaults"
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, or the annotation alone, without aliases and `Annotated` wrappers."""
+    if getattr(annotation, "__module__", "").startswith("pydantic."):
+        annotation = _STANDS_FOR.get(getattr(annotation, "__name__", ""), annotation)
+    origin = get_origin(annotation)
+    if origin in (Union, types.UnionType):
+        return list(dict.fromkeys(option for part in get_args(annotation) for option in alternatives(part)))
+    if origin in (Annotated, typing.Final, typing.Required, typing.NotRequired):
+        return alternatives(get_args(annotation)[0])
+    if isinstance(annotation, typing.NewType):
+        return alternatives(annotation.__supertype__)
+    if type(annotation).__name__ == "TypeAliasType":
+        return alternatives(annotation.__value__)
+    return [type(None) if annotation is None else annotation]
+
+
+def field_annotations(cls: Any) -> dict[str, Any]:
+    try:
+        if issubclass(cls, pydantic.BaseModel):
+            cls.model_rebuild()
+            return {name: field.annotation for name, field in cls.model_fields.items()}
+        hints = typing.get_type_hints(cls, localns={cls.__name__: cls})
+    except NameError as error:
+        raise Unstorable(f"has an annotation that cannot be resolved: {error}") from None
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)} if is_record(cls) else hints
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.classes: dict[str, type] = {}
+        self._open: list[Any] = []
+
+    def record(self, cls: Any) -> Schema:
+        access = record_class(cls)
+        if getattr(cls, "__private_attributes__", None):
+            names = ", ".join(cls.__private_attributes__)
+            raise Unstorable(f"has private attributes ({names}), which a replay would lack. Use fields or properties")
+        self._note(cls)
+        schema: Schema = {"type": "record", "class": cls.__name__, "fields": self._fields(cls)}
+        if access.is_model and (names := [name for name, field in cls.model_fields.items() if not field.is_required()]):
+            schema["defaults"] = names
+        if access.has_extra:
+            schema["extra"] = True
+        return schema
+
+    def _fields(self, cls: Any) -> dict[str, Schema]:
+        fields = {}
+        self._open.append(cls)
+        for name, annotation in field_annotations(cls).items():
+            try:
+                if name.startswith("_") and is_record(cls):
+                    raise Unstorable("starts with '_', which marks envelope columns. Rename it")
+                fields[name] = self._union(alternatives(annotation))
+            except Unstorable as error:
+                raise error.under(name) from None
+        self._open.pop()
+        return fields
+
+    def _note(self, cls: type) -> None:
+        known = self.classes.setdefault(cls.__name__, cls)
+        if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise Unstorable(f"uses a second class named {cls.__name__}. Rename one of them")
+
+    def _union(self, options: list[Any]) -> Schema:
+        schemas = [self._single(option) for option in options if option is not type(None)]
+        if len(schemas) == 1:
+            schema = schemas[0]
+        elif schemas and all(option["type"] == "record" for option in schemas):
+            schema = {"type": "union", "options": schemas}
+        else:
+            schema = _ANY
+        return {"type": "optional", "of": schema} if type(None) in options and schema != _ANY else schema
+
+    def _single(self, annotation: Any) -> Schema:
+        origin, name = get_origin(annotation), getattr(annotation, "__name__", str(annotation))
+        if annotation in (Any, object, dt.time) or annotation in self._open or isinstance(annotation, typing.TypeVar):
+            return _ANY
+        if origin is Literal:
+            return self._literal(get_args(annotation))
+        if (origin or annotation) in _UNTYPED_CONTAINERS:
+            return self._container(origin or annotation, get_args(annotation))
+        if annotation in SCALARS.values():
+            return {"type": name}
+        if annotation is pathlib.Path:
+            return _ANY
+        if annotation is tagged.textual_class(name):
+            return {"type": "text", "of": {"type": name}, "class": name}
+        if isinstance(annotation, type) and issubclass(annotation, Enum):
+            return self._enum(annotation)
+        if is_record(annotation):
+            return self.record(annotation)
+        if hasattr(annotation, "__required_keys__"):  # A TypedDict, from typing or typing_extensions.
+            self._fields(annotation)
+            return _ANY
+        if hasattr(origin or annotation, "get_secret_value"):
+            raise Unstorable(
+                f"is a {name}: storing it would leak it, and masking it would break replay. Keep secrets out of events"
+            )
+        raise Unstorable(f"is a {name}, which cannot be stored exactly. Use plain values, models or dataclasses")
+
+    def _literal(self, values: tuple[Any, ...]) -> Schema:
+        for value in values:
+            if isinstance(value, Enum):
+                self._note(type(value))
+        present = [value for value in values if value is not None]
+        kinds = {type(value) for value in present}
+        if kinds not in ({str}, {int}, {bool}):
+            return _ANY
+        schema = {"type": "literal", "of": {"type": kinds.pop().__name__}, "members": present}
+        return {"type": "optional", "of": schema} if None in values else schema
+
+    def _enum(self, cls: type[Enum]) -> Schema:
+        self._note(cls)
+        members = [member.value for member in cls]
+        kinds = {type(value) for value in members}
+        holds_values = getattr(self._open[-1], "model_config", {}).get("use_enum_values")
+        if holds_values or issubclass(cls, Flag) or kinds not in ({str}, {int}):
+            return _ANY
+        return {"type": "enum", "class": cls.__name__, "of": {"type": kinds.pop().__name__}, "members": members}
+
+    def _container(self, kind: type, arguments: tuple[Any, ...]) -> Schema:
+        parts = [self._union(alternatives(argument)) for argument in arguments if argument is not ...]
+        if kind is dict and parts:
+            return {"type": "dict", "key": parts[0], "of": parts[1]}
+        if parts and kind in COLLECTIONS.values() and (kind is not tuple or ... in arguments):
+            return {"type": kind.__name__, "of": parts[0]}
+        return _ANY

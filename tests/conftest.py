@@ -1,0 +1,9 @@
+import pytest
+from jupyter_lab import running_lab
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """One JupyterLab per test module: Playwright holds the thread's event loop for as long as it is open."""
+    with running_lab(tmp_path_factory.mktemp("lab")) as started:
+        yield started

@@ -1,0 +1,73 @@
+"""Imports point down only, and importing the package is light."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+from real_parts import ROOT
+
+PACKAGE = ROOT / "notebookflow"
+LAYERS = [
+    {"errors"},
+    {"events"},
+    {"archive", "graph"},
+    {"engine"},
+    {"viz", "service", "connectors", "ai"},
+    {"__init__", "cli"},
+]
+HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+HEAVY = {"pandas", "duckdb", "IPython", "ipywidgets", "graphviz", "pygraphviz", "starlette", "uvicorn"}
+
+
+def parts_imported(source, package):
+    """The parts of notebookflow that a module imports anywhere, inside functions and for typing too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for top, part, *_ in (f"{name}.__init__".split(".") for name in names):
+            if top == "notebookflow":
+                yield part if part in HEIGHT else "__init__"
+
+
+def not_below(part, source, package):
+    return {other for other in parts_imported(source, package) if other != part and HEIGHT[other] >= HEIGHT[part]}
+
+
+def test_imports_point_down():
+    faults = {}
+    for file in PACKAGE.rglob("*.py"):
+        path = file.relative_to(ROOT)
+        part = path.parts[1].removesuffix(".py")
+        assert part in HEIGHT, f"{path} belongs to no layer"
+        if part != "__init__":
+            faults[str(path)] = not_below(part, file.read_text(encoding="utf-8"), ".".join(path.parts[:-1]))
+    assert faults
+    assert {path: parts for path, parts in faults.items() if parts} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        ("from notebookflow.engine.flow import Flow", "engine"),
+        ("from notebookflow import graph", "graph"),
+        ("def late():\n    from ..viz import markup", "viz"),
+        ("import notebookflow as nf", "__init__"),
+        ("from notebookflow import Flow", "__init__"),
+    ],
+)
+def test_the_check_sees_every_kind_of_import(source, fault):
+    assert not_below("archive", source, "notebookflow.archive") == {fault}
+
+
+def test_importing_the_package_loads_no_pandas_widget_or_server_module():
+    code = "import sys, notebookflow; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "notebookflow.engine" in loaded
+    assert loaded & HEAVY == set()

@@ -12,7 +12,7 @@ import pyarrow as pa
 from notebookflow.events.columns import Event, Variant
 from notebookflow.events.records import CLASSES_CACHED_MAX, copy_value
 from notebookflow.events.scalars import Notes
-from notebookflow.events.schema import Schema, describe, shape
+from notebookflow.events.schema import Schema, describe, event_type, is_definition_of, shape
 from notebookflow.events.tagged import Classes, Unstorable
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
@@ -64,6 +64,11 @@ class Codec:
 @lru_cache(CLASSES_CACHED_MAX)
 def codec_for(*classes: type) -> Codec:
     described = [describe(cls) for cls in classes]
+    first: dict[str, type] = {}
+    for cls in classes:
+        other = first.setdefault(event_type(cls), cls)
+        if other.__name__ != cls.__name__ or not is_definition_of(cls, other):
+            raise Unstorable(f"type {event_type(cls)!r} names both {other.__name__} and a different {cls.__name__}")
     return Codec([schema for schema, _ in described], [known for _, known in described])
 
 

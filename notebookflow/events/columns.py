@@ -6,7 +6,6 @@ Given no classes, a column reads records as dicts and enums as their values.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from itertools import chain, compress, pairwise, repeat
 from operator import contains, is_not
 from typing import Any
@@ -15,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events import tagged
-from notebookflow.events.records import extra_fields, given_fields, is_record, record_class, to_dicts
+from notebookflow.events.records import extra_fields, given_fields, is_record, record_class, to_dicts, undeclared
 from notebookflow.events.scalars import (
-    INT64,
     TEXT,
     Choice,
     Column,
@@ -30,7 +28,7 @@ from notebookflow.events.scalars import (
     exactly,
     mismatch,
 )
-from notebookflow.events.schema import COLLECTIONS, Schema, describe, event_type, first_difference, shape
+from notebookflow.events.schema import COLLECTIONS, INT64, Schema, describe, first_difference, is_definition_of
 from notebookflow.events.tagged import Classes, Unstorable
 
 UNSET, EXTRA, BIG, TYPE = "_unset", "_extra", "_big", "_type"
@@ -86,6 +84,8 @@ class Optional(Column):
         present = bytes(map(is_not, values, repeat(None)))
         if 1 not in present:
             return pa.nulls(len(values), self.type)
+        if 0 not in present:
+            return self.inner.encode(values, notes)
         return spread(self.inner.encode(list(compress(values, present)), notes), np.frombuffer(present, np.bool_))
 
     def decode(self, array: pa.Array) -> list[Any]:
@@ -167,17 +167,16 @@ class Record(Column):
         self.type = pa.struct(children)
         self.nested = bool(schema.get("extra")) or any(column.mutable for column in self.fields.values())
         self.mutable = self.nested or not (self.access and self.access.frozen)
+        takes_extra = getattr(self.cls, "__pydantic_config__", {}).get("extra") == "allow"
+        self._adds_attributes = takes_extra or hasattr(self.cls, "__post_init__")
 
     def matches(self, kind: type) -> bool:
         """Whether instances of `kind` belong here: it is this class, or another definition of it."""
-        if kind is self.cls:
-            return True
-        same_name = is_record(kind) and event_type(kind) == event_type(self.cls)
-        return same_name and shape(describe(kind)[0]) == shape(self.schema)
+        return is_definition_of(kind, self.cls)
 
     def refusal(self, value: Any) -> Unstorable:
         name, kind = self.schema["class"], type(value)
-        if is_record(kind) and kind.__name__ == name:
+        if is_record(kind) and kind.__name__ == name and not isinstance(value, self.cls):
             difference = first_difference(self.schema, describe(kind)[0])
             return Unstorable(f"is from another definition of {name}: {difference}. Run the cell that made it again")
         if isinstance(value, self.cls):
@@ -195,10 +194,14 @@ class Record(Column):
             for kind, value in dict(zip(map(type, values), values, strict=True)).items():
                 if not self.matches(kind):
                     raise self.refusal(value)
-        if hasattr(self.cls, "__post_init__"):
-            self._refuse_attributes(values)
+        rows = self.access.rows(values)
+        if sum(map(len, rows)) != len(rows) * len(self.fields) if self.access.is_model else self._adds_attributes:
+            if stray := undeclared(self.cls, values):
+                raise Unstorable("is not declared, so a replay would lack it. Declare it as a field", (stray,))
+            if self.access.is_model:
+                notes.convert()  # A cached property may be out of date, and a replay would work it out afresh.
         try:
-            columns = self.access.read(values)
+            columns = self.access.columns(rows)
         except (KeyError, AttributeError) as error:
             raise Unstorable(f"lacks a field: {error}") from None
         children = [self._child(name, column, notes) for name, column in zip(self.fields, columns, strict=True)]
@@ -220,11 +223,6 @@ class Record(Column):
             return self.fields.get(name, self.untyped).encode(values, notes)
         except Unstorable as error:
             raise error.under(name) from None
-
-    def _refuse_attributes(self, values: Sequence[Any]) -> None:
-        for name in set().union(*(getattr(value, "__dict__", ()) for value in values)) - set(self.fields):
-            if not name.startswith("__") and not isinstance(getattr(self.cls, name, None), cached_property):
-                raise Unstorable("is not declared, so a replay would lack it. Use field(init=False)", (name,))
 
     def values(self, array: pa.Array, name: str) -> list[Any]:
         """One field of every row."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import datetime as dt
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import repeat
 from operator import attrgetter, itemgetter, setitem
 from typing import Any
@@ -31,6 +31,7 @@ _set_values = vars(BaseModel)["__dict__"].__set__
 _set_given = vars(BaseModel)["__pydantic_fields_set__"].__set__
 _set_extra = vars(BaseModel)["__pydantic_extra__"].__set__
 _set_private = vars(BaseModel)["__pydantic_private__"].__set__
+_values_of = vars(BaseModel)["__dict__"].__get__
 given_fields = attrgetter("__pydantic_fields_set__")
 extra_fields = attrgetter("__pydantic_extra__")
 
@@ -58,13 +59,18 @@ class RecordClass:
             self.fields = [field.name for field in dataclasses.fields(cls)]
             self.frozen = cls.__dataclass_params__.frozen
             self.has_extra = False
+        self._getters: list[Any] = [itemgetter(name) if self.is_model else attrgetter(name) for name in self.fields]
 
     def read(self, records: Sequence[Any]) -> list[list[Any]]:
         """One list of values for each field."""
-        if self.is_model:
-            values = list(map(vars, records))
-            return [list(map(itemgetter(name), values)) for name in self.fields]
-        return [list(map(attrgetter(name), records)) for name in self.fields]
+        return self.columns(self.rows(records))
+
+    def rows(self, records: Sequence[Any]) -> Sequence[Any]:
+        """What holds each record's fields: a model's dict, or a dataclass itself."""
+        return list(map(_values_of, records)) if self.is_model else records
+
+    def columns(self, rows: Sequence[Any]) -> list[list[Any]]:
+        return [list(map(getter, rows)) for getter in self._getters]
 
     def build(
         self,
@@ -101,6 +107,13 @@ class RecordClass:
 @lru_cache(CLASSES_CACHED_MAX)
 def record_class(cls: type) -> RecordClass:
     return RecordClass(cls)
+
+
+def undeclared(cls: type, records: Sequence[Any]) -> str | None:
+    """An attribute that one of the records has beside its fields, and that a journal would therefore lose."""
+    names = set().union(*(getattr(record, "__dict__", ()) for record in records)) - set(record_class(cls).fields)
+    lost = (name for name in names if not isinstance(getattr(cls, name, None), cached_property))
+    return min((name for name in lost if not name.startswith("__")), default=None)
 
 
 def to_dicts(columns: Mapping[str, Iterable[Any]], count: int) -> list[dict[str, Any]]:
@@ -144,7 +157,17 @@ def _copier(kind: type) -> Callable[[Any, Any, Any], Any]:
 
 
 def _copy_member(member: Any, memo: Any, current: Any) -> Any:
-    return current(type(member)).__members__.get(member.name, member) if current else member
+    return same_member(member, current(type(member))) if current else member
+
+
+def same_member(member: Enum, enum: type[Enum]) -> Enum:
+    """The member of `enum` with this member's name, or else its value. Failing both, the member itself."""
+    if member.name in enum.__members__:
+        return enum[member.name]
+    try:
+        return enum(member.value)
+    except ValueError:
+        return member
 
 
 def _copy_other(value: Any, memo: Any, current: Any) -> Any:
@@ -160,6 +183,14 @@ def _copy_list(items: Any, memo: Any, current: Any) -> Any:
     return twin
 
 
+def _copy_deque(items: Any, memo: Any, current: Any) -> Any:
+    twin: deque[Any] = deque(maxlen=items.maxlen)
+    if memo is not None:
+        memo[id(items)] = twin
+    twin.extend([copy_value(item, memo, current) for item in items])
+    return twin
+
+
 def _copy_collection(items: Any, memo: Any, current: Any) -> Any:
     twin = type(items)([copy_value(item, memo, current) for item in items])
     if memo is not None:
@@ -168,7 +199,11 @@ def _copy_collection(items: Any, memo: Any, current: Any) -> Any:
 
 
 def _copy_dict(items: Any, memo: Any, current: Any) -> Any:
-    twin = {copy_value(key, None, current): item for key, item in items.items()} if current else items.copy()
+    twin = items.copy()
+    if current:
+        twin.clear()
+        for key, item in items.items():
+            twin[copy_value(key, None, current)] = item
     if memo is not None:
         memo[id(items)] = twin
     return _copy_values(twin, memo, current)
@@ -201,7 +236,7 @@ def _copy_model(model: Any, memo: Any, current: Any) -> Any:
 
 def _copy_dataclass(record: Any, memo: Any, current: Any) -> Any:
     twin = _blank(record, memo, current)
-    values = {name: getattr(record, name) for name in record_class(type(record)).fields}
+    values = {name: getattr(record, name) for name in record_class(type(record)).fields if hasattr(record, name)}
     for name, value in _copy_values(values | getattr(record, "__dict__", {}), memo, current).items():
         object.__setattr__(twin, name, value)
     return twin
@@ -209,7 +244,11 @@ def _copy_dataclass(record: Any, memo: Any, current: Any) -> Any:
 
 _CONTAINERS: dict[type, Callable[[Any, Any, Any], Any]] = {
     list: _copy_list,
+    deque: _copy_deque,
     dict: _copy_dict,
+    defaultdict: _copy_dict,
+    OrderedDict: _copy_dict,
+    Counter: _copy_dict,
     tuple: _copy_collection,
     set: _copy_collection,
     frozenset: _copy_collection,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import reprlib
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from enum import Enum
@@ -14,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events import tagged
-from notebookflow.events.schema import SCALARS
+from notebookflow.events.records import same_member
+from notebookflow.events.schema import INT64, SCALARS
 from notebookflow.events.tagged import Classes, Unstorable
+from notebookflow.events.zones import is_foreign, with_standard_zone
 
-INT64 = range(-(2**63), 2**63)
 TEXT = pa.large_string()
 _SECOND = dt.timedelta(seconds=1)
 _NATIVE = {
@@ -29,6 +31,7 @@ _NATIVE = {
     "date": pa.date32(),
     "timedelta": pa.duration("us"),
 }
+_PACKED = {"int": "q", "float": "d"}  # `struct` fills a buffer three times as fast as `pa.array`.
 
 
 class Notes:
@@ -76,6 +79,10 @@ def _convert(kind: type, value: Any) -> Any:
     if kind is float and type(plain) is int and abs(plain) < 2**1023 and float(plain) == plain:
         return float(plain)
     if type(plain) is not kind:
+        if kind in (dt.datetime, dt.timedelta) and (
+            getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
+        ):
+            raise Unstorable(f"holds {value}, and a {kind.__name__} has no nanoseconds. Round it with .dt.round('us')")
         raise mismatch(value, kind.__name__)
     return plain
 
@@ -83,7 +90,7 @@ def _convert(kind: type, value: Any) -> Any:
 def to_arrow(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
     try:
         return pa.array(values, arrow_type)
-    except (UnicodeEncodeError, pa.ArrowInvalid) as error:
+    except (UnicodeEncodeError, OverflowError, pa.ArrowInvalid) as error:
         raise Unstorable(f"cannot be stored: {error}") from None
 
 
@@ -91,16 +98,18 @@ class Native(Column):
     def __init__(self, name: str) -> None:
         self.kind = SCALARS[name]
         self.type = _NATIVE[name]
+        self._packed = _PACKED.get(name)
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
         values = exactly(self.kind, values, notes)
-        try:
+        if not self._packed:
             return to_arrow(values, self.type)
-        except OverflowError as error:
-            if self.kind is not int:
-                raise Unstorable(f"cannot be stored: {error}") from None
+        try:
+            data = struct.Struct(f"{len(values)}{self._packed}").pack(*values)
+        except struct.error:
             notes.overflowed = True
             return pa.array([value if value in INT64 else None for value in values], self.type)
+        return pa.Array.from_buffers(self.type, len(values), [None, pa.py_buffer(data)], 0)
 
     def decode(self, array: pa.Array) -> list[Any]:
         slow_in_arrow = self.kind in (dt.date, dt.timedelta)
@@ -136,9 +145,7 @@ class Choice(Column):
         if self._enum:
             if not all_of(self._enum, values):
                 notes.convert()
-                for value in values:
-                    if not isinstance(value, Enum) or type(value).__name__ != self._enum.__name__:
-                        raise mismatch(value, self._enum.__name__)
+                values = [_member(value, self._enum) for value in values]
             values = list(map(attrgetter("_value_"), values))
         array = self.stored.encode(values, notes)
         if not self._members.issuperset(values):
@@ -154,6 +161,14 @@ class Choice(Column):
         return list(map(members.__getitem__, values))
 
 
+def _member(value: Any, enum: type[Enum]) -> Enum:
+    """The member of `enum` that `value`, perhaps from an earlier definition of it, stands for."""
+    same_name = isinstance(value, Enum) and type(value).__name__ == enum.__name__
+    if same_name and type(member := same_member(value, enum)) is enum:
+        return member
+    raise mismatch(value, enum.__name__)
+
+
 class Moment(Column):
     """A datetime: the instant in UTC (the wall time, if naive), and what restores its wall time and zone."""
 
@@ -165,9 +180,11 @@ class Moment(Column):
         if all_of(type(None), zones):
             offset, zone = pa.nulls(len(values), pa.int32()), pa.nulls(len(values), TEXT)
         else:
+            if any(map(is_foreign, dict(zip(map(type, zones), zones, strict=True)).values())):
+                notes.convert()
+                values = list(map(with_standard_zone, values))
+                zones = list(map(attrgetter("tzinfo"), values))
             offsets = list(map(dt.datetime.utcoffset, values))
-            if any(each and each.microseconds for each in set(offsets)):
-                raise Unstorable("has a UTC offset finer than a second")
             seconds = {each: None if each is None else each // _SECOND for each in set(offsets)}
             offset = pa.array(list(map(seconds.__getitem__, offsets)), pa.int32())
             # By identity, because zones that print differently can compare equal.

@@ -10,6 +10,7 @@ import collections.abc as abc
 import dataclasses
 import datetime as dt
 import pathlib
+import sys
 import types
 import typing
 from collections import Counter, OrderedDict, deque
@@ -25,6 +26,7 @@ from notebookflow.events.tagged import Unstorable
 
 Schema = dict[str, Any]
 
+INT64 = range(-(2**63), 2**63)
 SCALARS: dict[str, type] = {
     cls.__name__: cls for cls in (bool, int, float, str, bytes, dt.date, dt.datetime, dt.timedelta)
 }
@@ -44,9 +46,37 @@ _STANDS_FOR: dict[str, Any] = {
 
 
 def event_type(cls: type) -> str:
-    """The name by which events of this class match: its `event_type`, or else its own name."""
-    declared = None if "event_type" in record_class(cls).fields else getattr(cls, "event_type", None)
-    return declared if isinstance(declared, str) else cls.__name__
+    """The name by which events of this class match: its `event_type`, or else its own name.
+
+    A subclass does not inherit `event_type`: it would pass for its base, and come back as that.
+    """
+    declared = None if "event_type" in record_class(cls).fields else vars(generic_origin(cls)).get("event_type")
+    return (
+        declared + cls.__name__.removeprefix(generic_origin(cls).__name__)
+        if isinstance(declared, str)
+        else cls.__name__
+    )
+
+
+def generic_origin(cls: type) -> type:
+    """`Box` for the model `Box[int]`, and any other class itself."""
+    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+
+
+@lru_cache(CLASSES_CACHED_MAX)
+def is_definition_of(kind: type, cls: type) -> bool:
+    """Whether instances of `kind` can stand for those of the record or enum `cls`, as after a cell is run again."""
+    if kind is cls or kind is generic_origin(cls):
+        return True
+    if issubclass(cls, Enum):
+        return issubclass(kind, Enum) and kind.__name__ == cls.__name__
+    if not is_record(kind) or issubclass(kind, cls) or event_type(kind) != event_type(cls):
+        return False
+    try:
+        same_shape = shape(describe(kind)[0]) == shape(describe(cls)[0])
+    except Unstorable:
+        return False
+    return same_shape and record_class(kind).is_model == record_class(cls).is_model
 
 
 @lru_cache(CLASSES_CACHED_MAX)
@@ -110,9 +140,26 @@ def alternatives(annotation: Any) -> list[Any]:
         return alternatives(get_args(annotation)[0])
     if isinstance(annotation, typing.NewType):
         return alternatives(annotation.__supertype__)
-    if type(annotation).__name__ == "TypeAliasType":
-        return alternatives(annotation.__value__)
+    if type(origin or annotation).__name__ == "TypeAliasType":
+        return alternatives(_aliased(origin or annotation, get_args(annotation)))
     return [type(None) if annotation is None else annotation]
+
+
+def _aliased(alias: Any, arguments: tuple[Any, ...]) -> Any:
+    """What a type alias stands for, with its quoted names resolved and its type variables filled in."""
+    holder = types.SimpleNamespace(__annotations__={"value": alias.__value__})
+    names = {each.__name__: each for each in (alias, *alias.__type_params__)}
+    try:
+        value = typing.get_type_hints(holder, getattr(sys.modules.get(alias.__module__), "__dict__", {}), names)[
+            "value"
+        ]
+    except NameError as error:
+        raise Unstorable(f"has an annotation that cannot be resolved: {error}") from None
+    given = dict(zip(alias.__type_params__, arguments, strict=False))
+    if isinstance(value, typing.TypeVar):
+        return given.get(value, value)
+    variables = getattr(value, "__parameters__", ())
+    return value[tuple(given.get(each, each) for each in variables)] if given and variables else value
 
 
 def field_annotations(cls: Any) -> dict[str, Any]:
@@ -126,10 +173,18 @@ def field_annotations(cls: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)} if is_record(cls) else hints
 
 
+def _common_scalar(members: list[Any]) -> Schema | None:
+    """The one typed column that holds all these values, if there is one."""
+    kinds = set(map(type, members))
+    fits = kinds in ({str}, {bool}) or (kinds == {int} and all(member in INT64 for member in members))
+    return {"type": kinds.pop().__name__} if fits else None
+
+
 class _Walk:
     def __init__(self) -> None:
         self.classes: dict[str, type] = {}
         self._open: list[Any] = []
+        self._open_containers: list[Any] = []  # A recursive alias comes back to one of these.
 
     def record(self, cls: Any) -> Schema:
         access = record_class(cls)
@@ -147,6 +202,7 @@ class _Walk:
     def _fields(self, cls: Any) -> dict[str, Schema]:
         fields = {}
         self._open.append(cls)
+        outer, self._open_containers = self._open_containers, []
         for name, annotation in field_annotations(cls).items():
             try:
                 if name.startswith("_") and is_record(cls):
@@ -155,12 +211,15 @@ class _Walk:
             except Unstorable as error:
                 raise error.under(name) from None
         self._open.pop()
+        self._open_containers = outer
         return fields
 
     def _note(self, cls: type) -> None:
         known = self.classes.setdefault(cls.__name__, cls)
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
             raise Unstorable(f"uses a second class named {cls.__name__}. Rename one of them")
+        if known is not cls and cls not in self._open and not is_definition_of(cls, known):
+            raise Unstorable(f"uses a second definition of {cls.__name__}. Run the cells that define the events again")
 
     def _union(self, options: list[Any]) -> Schema:
         schemas = [self._single(option) for option in options if option is not type(None)]
@@ -174,12 +233,18 @@ class _Walk:
 
     def _single(self, annotation: Any) -> Schema:
         origin, name = get_origin(annotation), getattr(annotation, "__name__", str(annotation))
-        if annotation in (Any, object, dt.time) or annotation in self._open or isinstance(annotation, typing.TypeVar):
+        if annotation in (Any, object, dt.time) or annotation in self._open or annotation in self._open_containers:
             return _ANY
+        if isinstance(annotation, typing.TypeVar):
+            self._parts(annotation, annotation.__constraints__ or (annotation.__bound__,))
+            return _ANY
+        if is_record(origin):  # A generic dataclass, whose instances do not know their type arguments.
+            self._parts(annotation, get_args(annotation))
+            return self._single(origin)
         if origin is Literal:
             return self._literal(get_args(annotation))
         if (origin or annotation) in _UNTYPED_CONTAINERS:
-            return self._container(origin or annotation, get_args(annotation))
+            return self._container(annotation)
         if annotation in SCALARS.values():
             return {"type": name}
         if annotation is pathlib.Path:
@@ -190,8 +255,10 @@ class _Walk:
             return self._enum(annotation)
         if is_record(annotation):
             return self.record(annotation)
-        if hasattr(annotation, "__required_keys__"):  # A TypedDict, from typing or typing_extensions.
-            self._fields(annotation)
+        if hasattr(origin or annotation, "__required_keys__"):  # A TypedDict, from typing or typing_extensions.
+            self._parts(annotation, get_args(annotation))
+            if origin not in self._open:
+                self._fields(origin or annotation)
             return _ANY
         if hasattr(origin or annotation, "get_secret_value"):
             raise Unstorable(
@@ -204,23 +271,32 @@ class _Walk:
             if isinstance(value, Enum):
                 self._note(type(value))
         present = [value for value in values if value is not None]
-        kinds = {type(value) for value in present}
-        if kinds not in ({str}, {int}, {bool}):
+        if not (stored := _common_scalar(present)):
             return _ANY
-        schema = {"type": "literal", "of": {"type": kinds.pop().__name__}, "members": present}
+        schema = {"type": "literal", "of": stored, "members": present}
         return {"type": "optional", "of": schema} if None in values else schema
 
     def _enum(self, cls: type[Enum]) -> Schema:
         self._note(cls)
         members = [member.value for member in cls]
-        kinds = {type(value) for value in members}
-        holds_values = getattr(self._open[-1], "model_config", {}).get("use_enum_values")
-        if holds_values or issubclass(cls, Flag) or kinds not in ({str}, {int}):
+        if self._config().get("use_enum_values") or issubclass(cls, Flag) or not (stored := _common_scalar(members)):
             return _ANY
-        return {"type": "enum", "class": cls.__name__, "of": {"type": kinds.pop().__name__}, "members": members}
+        return {"type": "enum", "class": cls.__name__, "of": stored, "members": members}
 
-    def _container(self, kind: type, arguments: tuple[Any, ...]) -> Schema:
+    def _config(self) -> Any:
+        """The pydantic settings in force: a plain dataclass or TypedDict takes those of the class around it."""
+        configs = (getattr(cls, "model_config", getattr(cls, "__pydantic_config__", None)) for cls in self._open[::-1])
+        return next((config for config in configs if config is not None), {})
+
+    def _parts(self, annotation: Any, arguments: tuple[Any, ...]) -> list[Schema]:
+        self._open_containers.append(annotation)
         parts = [self._union(alternatives(argument)) for argument in arguments if argument is not ...]
+        self._open_containers.pop()
+        return parts
+
+    def _container(self, annotation: Any) -> Schema:
+        kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
+        parts = self._parts(annotation, arguments)
         if kind is dict and parts:
             return {"type": "dict", "key": parts[0], "of": parts[1]}
         if parts and kind in COLLECTIONS.values() and (kind is not tuple or ... in arguments):

@@ -25,7 +25,9 @@ def with_named_index(frame: pd.DataFrame, cls: type) -> pd.DataFrame:
     """`frame`, with any index level that is named for a field of `cls` as a column."""
     if repeated := list(frame.columns[frame.columns.duplicated()]):
         raise InvalidInput(f"The DataFrame has more than one column named {repeated[0]!r}. Rename or drop one.")
-    levels = [name for name in frame.index.names if name in describe(cls)[0]["fields"] and name not in frame.columns]
+    fields = getattr(cls, "__pydantic_fields__", {}).values()
+    names = [*describe(cls)[0]["fields"], *(field.validation_alias for field in fields if field.validation_alias)]
+    levels = [name for name in frame.index.names if name in names and name not in frame.columns]
     return frame.reset_index(levels) if levels else frame
 
 
@@ -37,7 +39,14 @@ def rows_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
 def _values(column: pd.Series[Any]) -> list[Any]:
     values = column.tolist()
     if not IMMUTABLE.issuperset(map(type, values)):
-        values = [value.tolist() if isinstance(value, np.ndarray) else as_python(value) for value in values]
+        values = [_cell(value) for value in values]
     for place in np.flatnonzero(column.isna().to_numpy()):
         values[place] = None
     return values
+
+
+def _cell(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return as_python(value)
+    # `tolist` would give integers for times in nanoseconds.
+    return list(map(_cell, value)) if value.dtype.kind in "OMm" else value.tolist()

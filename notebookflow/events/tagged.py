@@ -24,10 +24,13 @@ import numpy as np
 import pydantic
 from pydantic_core import TzInfo
 
-from notebookflow.events.records import extra_fields, given_fields, is_record, record_class
+from notebookflow.events.records import extra_fields, given_fields, is_record, record_class, same_member, undeclared
+from notebookflow.events.zones import is_foreign, with_standard_zone
 
 Classes = Mapping[str, type]
 TAG = "$"
+NESTING_MAX = 200  # Levels of containers and records in one untyped value.
+_DECIMAL_BITS_MAX = 2048
 _MICROSECOND = dt.timedelta(microseconds=1)
 
 # Types that `str` writes exactly and their constructor reads back.
@@ -80,12 +83,20 @@ def textual_class(name: str) -> type | None:
 
 def as_python(value: Any) -> Any:
     """The Python value that a numpy or pandas scalar stands for, where nothing is lost; otherwise `value`."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        coarse = value.astype("M8[us]" if isinstance(value, np.datetime64) else "m8[us]")
+        if value.dtype == "M8[D]":
+            coarse = value
+        exact = coarse == value and not isinstance(coarse.item(), int)
+        return coarse.item() if exact or np.isnat(value) else value
     if isinstance(value, np.bool_ | np.integer | np.str_ | np.bytes_ | np.float64 | np.float32 | np.float16):
         return value.item()
     if isinstance(value, JsonNumber):
         return float(value)
     if hasattr(type(value), "to_pydatetime") and getattr(value, "nanosecond", None) == 0:
-        return value.to_pydatetime()
+        value = value.to_pydatetime()
+    if type(value) is dt.datetime:
+        return with_standard_zone(value)
     if hasattr(type(value), "to_pytimedelta") and getattr(value, "nanoseconds", None) == 0:
         return value.to_pytimedelta()
     return value
@@ -98,8 +109,9 @@ def zone_label(zone: dt.tzinfo) -> str:
     if type(zone) is TzInfo:
         return "(parsed)"
     if type(zone) is dt.timezone:
-        name = zone.tzname(None)
-        return "(fixed)" if name == dt.timezone(zone.utcoffset(None)).tzname(None) else f"(fixed){name}"
+        if zone.utcoffset(None).microseconds:
+            raise Unstorable("has a UTC offset finer than a second")
+        return "(fixed)" if repr(zone) == repr(dt.timezone(zone.utcoffset(None))) else f"(fixed){zone.tzname(None)}"
     raise Unstorable(f"has the time zone {zone!r}, which cannot be stored. Use zoneinfo.ZoneInfo or datetime.timezone")
 
 
@@ -131,24 +143,36 @@ class _Tagger:
     def __init__(self, classes: Classes | None, on_convert: Callable[[], None]) -> None:
         self._classes = classes
         self._on_convert = on_convert
+        self._depth = 0
 
     def tag(self, value: Any) -> Any:
         kind, name = type(value), type(value).__name__
-        if value is None or kind in (bool, int, str):
+        if value is None or kind in (bool, str):
             return value
+        if kind is int:
+            # Python refuses to write or read thousands of decimal digits.
+            return value if value.bit_length() <= _DECIMAL_BITS_MAX else {TAG: name, "v": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {TAG: name, "v": repr(value)}
-        if kind is list:
-            return [self.tag(item) for item in value]
-        if kind is dict and TAG not in value and all(type(key) is str for key in value):
-            return {key: self.tag(item) for key, item in value.items()}
-        if isinstance(value, Enum) or is_record(kind):
-            return self._instance(value)
-        if (parts := self._parts(value)) is not None:
-            return {TAG: name, "v": parts}
+        self._depth += 1
+        try:
+            if self._depth > NESTING_MAX:
+                raise Unstorable(f"contains itself, or is nested more than {NESTING_MAX} levels deep")
+            if kind is list:
+                return list(map(self.tag, value))
+            if kind is dict and TAG not in value and all(type(key) is str for key in value):
+                return {key: self.tag(item) for key, item in value.items()}
+            if isinstance(value, Enum) or is_record(kind):
+                return self._instance(value)
+            if not (kind is dt.datetime and is_foreign(value.tzinfo)) and (parts := self._parts(value)) is not None:
+                return {TAG: name, "v": parts}
+        finally:
+            self._depth -= 1
         if (plain := as_python(value)) is not value:
             self._on_convert()
             return self.tag(plain)
+        if kind is dt.datetime:
+            zone_label(value.tzinfo)
         raise Unstorable(f"holds a {name}, which cannot be stored exactly")
 
     def _parts(self, value: Any) -> Any:
@@ -159,7 +183,10 @@ class _Tagger:
             return [[self.tag(key), self.tag(item)] for key, item in value.items()]
         if kind in _COLLECTIONS.values():
             items = [self.tag(item) for item in value]
-            return items if kind is tuple else sorted(items, key=repr)
+            if kind is tuple:
+                return items
+            self._on_convert()  # A handler must meet the members in the order that a replay would.
+            return sorted(items, key=repr)
         if kind is deque:
             return [self.tag(list(value)), value.maxlen]
         if kind is bytes:
@@ -176,18 +203,35 @@ class _Tagger:
     def _instance(self, value: Any) -> Any:
         name = type(value).__name__
         if self._classes is not None and self._classes.get(name) is not type(value):
-            if name not in self._classes:
-                raise Unstorable(f"holds a {name}, which no annotation of the event names. Annotate the field with it")
-            self._on_convert()
+            value = self._converted(value, self._classes.get(name))
         if isinstance(value, Enum):
             return {TAG: "enum", "class": name, "v": self.tag(value.value)}
         access = record_class(type(value))
+        if self._classes is not None and (stray := undeclared(type(value), [value])):
+            raise Unstorable(f"holds a {name} with the attribute {stray!r}, which is not declared")
+        if missing := [field for field in access.fields if not hasattr(value, field)]:
+            raise Unstorable(f"holds a {name} that lacks the field {missing[0]!r}")
         fields = {field: self.tag(getattr(value, field)) for field in access.fields}
         node = {TAG: "record", "class": name, "v": fields}
         if access.is_model:
             node["given"] = sorted(given_fields(value))
             node["extra"] = self.tag(extra_fields(value))
         return node
+
+    def _converted(self, value: Any, known: Any) -> Any:
+        """`value`, whose class is not the one known by its name, if it can be read back as that one."""
+        kind, name = type(value), type(value).__name__
+        if known is None:
+            raise Unstorable(f"holds a {name}, which no annotation of the event names. Annotate the field with it")
+        self._on_convert()
+        if isinstance(value, Enum):
+            if issubclass(known, Enum) and type(member := same_member(value, known)) is known:
+                return member
+        elif is_record(known) and not issubclass(kind, known):
+            old, new = record_class(kind), record_class(known)
+            if (old.fields, old.is_model, old.has_extra) == (new.fields, new.is_model, new.has_extra):
+                return value
+        raise Unstorable(f"holds a {name} from another definition of that class. Run the cell that made it again")
 
 
 def _untag(node: dict[str, Any], classes: Classes) -> Any:
@@ -223,6 +267,7 @@ def _instance(node: dict[str, Any], cls: type | None) -> Any:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
+    "int": lambda digits: int(digits, 16),
     "float": float,
     "bytes": base64.b64decode,
     "date": dt.date.fromisoformat,

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.errors import InvalidInput, Problem
 from notebookflow.events.codec import Events, codec_for
-from notebookflow.events.records import CLASSES_CACHED_MAX, copy_value, is_record
+from notebookflow.events.records import CLASSES_CACHED_MAX, IMMUTABLE, copy_value, is_record
 from notebookflow.events.scalars import all_of
-from notebookflow.events.schema import describe
+from notebookflow.events.schema import describe, is_definition_of
 from notebookflow.events.tagged import JsonNumber, Unstorable, as_python
 
 PROBLEMS_SHOWN_MAX = 5
+_CALLS_USER_CODE = ("function", "post_init", "custom_init", "default_factory", "discriminator")
 
 
 class Validator:
@@ -26,9 +31,16 @@ class Validator:
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.codec = codec_for(cls)
-        schema, self._classes = describe(cls)
-        self._validate = TypeAdapter(cls).validator.validate_python
-        self._has_decimals = '"Decimal"' in json.dumps(schema)
+        self._classes = describe(cls)[1]
+        adapter = TypeAdapter(cls)
+        self._validate = adapter.validator.validate_python
+        self._validate_all = TypeAdapter(list[cls]).validator.validate_python
+        nodes = list(_nodes(adapter.core_schema))
+        self._has_decimals = any(node.get("type") == "decimal" for node in nodes)
+        # Only where none of the user's code runs may an input be validated again, or be passed without a copy.
+        self._pure = not any(node.get(key) for node in nodes for key in _CALLS_USER_CODE)
+        enums = (known for known in self._classes.values() if issubclass(known, Enum))
+        self._are_plain = IMMUTABLE.union([JsonNumber], enums).issuperset
 
     def parse_json(self, text: str | bytes) -> Any:
         """JSON as Python values, ready to validate. A number bound for a Decimal field keeps every digit."""
@@ -39,46 +51,76 @@ class Validator:
 
         Each item is taken in as it comes, because a generator may change it before yielding the next.
         """
-        validate, append, flat = self._validate, events.append, not self.codec.nested
+        validate, append, are_plain = self._validate, events.append, self._are_plain
+        pure, flat = self._pure, not self.codec.nested
         for item in items:
             try:
-                if type(item) is dict:
-                    append(validate(item) if flat else copy_value(validate(item)))
+                if flat and type(item) is dict and are_plain(map(type, item.values())):
+                    append(validate(item if pure else item.copy()))
                 else:
                     append(self._adopt(item))
             except ValidationError as error:
-                if problems := self._retry(events, item, error):
-                    return problems
+                return [
+                    Problem(len(events), ".".join(map(str, fault["loc"])), _explain(fault))
+                    for fault in error.errors(include_url=False)
+                ]
         return []
 
     def _adopt(self, item: Any) -> Any:
         # An instance was validated when it was made. Whether its class belongs here is the codec's to say.
-        return copy_value(item if is_record(type(item)) else self._validate(item))
+        if type(item) is dict or not is_record(type(item)):
+            with suppress(RecursionError):
+                item = self._plain(item)
+            item = self._validate(item)
+            if not self.codec.nested:
+                return item
+        try:
+            return copy_value(item)
+        except (TypeError, RecursionError):
+            return item  # What cannot be copied cannot be stored either, and the codec names the field.
 
-    def _retry(self, events: list[Any], item: Any, error: ValidationError) -> list[Problem]:
-        """Try again with numpy scalars as Python's, and instances of earlier definitions of a class as today's."""
-        if type(item) is dict:
-            try:
-                plain = {name: as_python(value) for name, value in item.items()}
-                events.append(self._validate(copy_value(plain, None, lambda cls: self._classes.get(cls.__name__, cls))))
-                return []
-            except ValidationError:
-                pass
-        return [
-            Problem(len(events), ".".join(map(str, fault["loc"])), _explain(fault))
-            for fault in error.errors(include_url=False)
-        ]
+    def _plain(self, value: Any) -> Any:
+        """`value` in new containers, with numpy's and pandas' values as Python's and old instances as today's.
+
+        This comes before validation because pydantic reads a numpy integer through a float, which rounds it.
+        """
+        kind = type(value)
+        if kind in IMMUTABLE or kind is JsonNumber:
+            return value
+        if kind is dict:
+            if self._are_plain(map(type, chain(value, value.values()))):
+                return value.copy()
+            return {self._plain(key): self._plain(item) for key, item in value.items()}
+        if kind in (list, tuple, set, frozenset):
+            return kind(value if self._are_plain(map(type, value)) else map(self._plain, value))
+        if kind is np.ndarray and value.ndim:
+            return self._plain(list(value))
+        if isinstance(value, Enum) or is_record(kind):
+            with suppress(TypeError):
+                return copy_value(value, None, self._current)
+        return None if kind.__name__ in ("NAType", "NaTType") else as_python(value)
+
+    def _current(self, cls: type) -> type:
+        known = self._classes.get(cls.__name__, cls)
+        return known if is_definition_of(cls, known) else cls
 
     def prefix(self, items: Sequence[Any]) -> tuple[Events, list[Problem]]:
         """The events before the first invalid item, and what is wrong with that item."""
-        if items and not self.codec.nested and type(items[0]) is self.cls and all_of(self.cls, items):
-            events, problems = self.store(list(items))
-            events.objects = events.objects and self.codec.copy(events.objects)
-            return events, problems
+        if items and not self.codec.nested:
+            if type(items[0]) is self.cls and all_of(self.cls, items):
+                events, problems = self.store(list(items))
+                events.objects = events.objects and self.codec.copy(events.objects)
+                return events, problems
+            if self._pure and self._are_plain_dicts(items):
+                with suppress(ValidationError):
+                    return self.store(self._validate_all(items))
         objects: list[Any] = []
         invalid = self.fill(objects, items)
         events, unstorable = self.store(objects)
         return events, unstorable or invalid
+
+    def _are_plain_dicts(self, items: Sequence[Any]) -> bool:
+        return all_of(dict, items) and self._are_plain(map(type, chain.from_iterable(map(dict.values, items))))
 
     def store(self, objects: list[Any]) -> tuple[Events, list[Problem]]:
         """The events before the first that cannot be stored, and why that one cannot."""
@@ -87,6 +129,17 @@ class Validator:
         except Unstorable:
             row, error = min(self.codec.refusals(objects).items())
             return self.codec.encode(objects[:row]), [unstorable_problem(row, error)]
+
+
+def _nodes(part: Any) -> Iterator[dict[str, Any]]:
+    """Every dict in a pydantic core schema that bears on validation."""
+    if isinstance(part, dict):
+        yield part
+        aside = ("metadata", "serialization", "default") if isinstance(part.get("type"), str) else ()
+        part = [child for key, child in part.items() if key not in aside]
+    if isinstance(part, list | tuple):
+        for child in part:
+            yield from _nodes(child)
 
 
 def unstorable_problem(row: int, error: Unstorable) -> Problem:

@@ -1,0 +1,179 @@
+"""The workloads as Bytewax dataflows: recovery on and, given a `history` writer, a JSON Lines file per stage.
+
+The source is written here because Bytewax's `TestingSource` inspects every item, which would slow it down.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import bytewax.operators as op
+from bytewax.connectors.files import FileSink
+from bytewax.dataflow import Dataflow, Stream
+from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
+from bytewax.outputs import DynamicSink, FixedPartitionedSink, StatefulSinkPartition, StatelessSinkPartition
+from bytewax.recovery import RecoveryConfig, init_db_dir
+from bytewax.testing import run_main
+from pydantic import BaseModel
+
+from benchmarks import workloads as work
+from benchmarks.harness import Trial
+
+EPOCH = timedelta(seconds=1)
+
+History = Callable[[str, Stream[Any], Path], None]
+
+
+class _Rows(FixedPartitionedSource[Any, int], StatefulSourcePartition[Any, int]):
+    """A resumable source, and its only partition."""
+
+    def __init__(self, model: type[BaseModel], rows: list[work.Row]) -> None:
+        self._model, self._rows = model, rows
+
+    def list_parts(self) -> list[str]:
+        return ["rows"]
+
+    def build_part(self, step_id: str, for_part: str, resume_state: int | None) -> "_Rows":
+        self._position = resume_state or 0
+        self._batches = work.batches(self._model, islice(self._rows, self._position, None))
+        return self
+
+    def next_batch(self) -> list[BaseModel]:
+        batch = next(self._batches)
+        self._position += len(batch)
+        return batch
+
+    def snapshot(self) -> int:
+        return self._position
+
+
+class _File(FixedPartitionedSink[bytes, int], StatefulSinkPartition[bytes, int]):
+    """A resumable file, and its only partition. Like a journal, it syncs once a second and at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def list_parts(self) -> list[str]:
+        return [self._path.name]
+
+    def build_part(self, step_id: str, for_part: str, resume_state: int | None) -> "_File":
+        self._file = self._path.open("ab")
+        self._file.truncate(resume_state or 0)
+        return self
+
+    def write_batch(self, values: list[bytes]) -> None:
+        self._file.writelines(values)
+
+    def snapshot(self) -> int:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self.snapshot()
+        self._file.close()
+
+
+class _Calls(DynamicSink[Any], StatelessSinkPartition[Any]):
+    """A sink that calls a handler with each event."""
+
+    def __init__(self, handler: Callable[[Any], None]) -> None:
+        self._handler = handler
+
+    def build(self, step_id: str, worker_index: int, worker_count: int) -> "_Calls":
+        return self
+
+    def write_batch(self, items: list[Any]) -> None:
+        handler = self._handler
+        for item in items:
+            handler(item)
+
+
+def _json_lines(events: list[BaseModel]) -> Iterable[tuple[str, bytes]]:
+    if events:
+        # The serializer behind `model_dump_json`, without that method's cost per call.
+        yield "", b"\n".join(map(events[0].__pydantic_serializer__.to_json, events)) + b"\n"
+
+
+def file_sink(name: str, stage: Stream[Any], path: Path) -> None:
+    """Keep a stage's history with the file connector that Bytewax ships."""
+    lines = op.flat_map_batch(f"{name}_lines", stage, lambda events: [("", e.model_dump_json()) for e in events])
+    op.output(f"{name}_file", lines, FileSink(path))
+
+
+def tuned_writer(name: str, stage: Stream[Any], path: Path) -> None:
+    """Keep the same history with a connector made for speed: `FileSink` routes every line and syncs every batch."""
+    op.output(f"{name}_file", op.flat_map_batch(f"{name}_lines", stage, _json_lines), _File(path))
+
+
+def _run(trial: Trial, flow: Dataflow, history: History | None, **stages: Stream[Any]) -> None:
+    if history is not None:
+        for name, stage in stages.items():
+            history(name, stage, trial.folder / f"{name}.jsonl")
+    init_db_dir(trial.folder, 1)
+    with trial.clock():
+        run_main(flow, epoch_interval=EPOCH, recovery_config=RecoveryConfig(trial.folder))
+    trial.notes["events kept"] = sum(path.read_bytes().count(b"\n") for path in trial.folder.glob("*.jsonl"))
+
+
+def chain(trial: Trial, history: History | None) -> object:
+    deliver, answer = work.summing_sink()
+    flow = Dataflow("chain")
+    readings = op.input("readings", flow, _Rows(work.Reading, list(work.readings(trial.size))))
+    doubled = op.map("double", readings, work.double)
+    op.output("sink", doubled, _Calls(deliver))
+    _run(trial, flow, history, readings=readings, doubled=doubled)
+    return answer
+
+
+def bank(trial: Trial, history: History | None) -> object:
+    rows = work.accounts()
+    catalog = {row["account_id"]: row for row in rows}
+
+    def look_up(account_id: str) -> work.Account | None:
+        return work.Account.model_validate(catalog[account_id]) if account_id in catalog else None
+
+    def post(cache: op.TTLCache[str, work.Account | None], entry: work.Entry) -> work.PostedEntry | None:
+        account = cache.get(entry.account_id)
+        return None if account is None else work.post(entry, account)
+
+    def book(ledger: work.Ledger | None, entry: work.PostedEntry) -> tuple[work.Ledger, work.Snapshot]:
+        if ledger is None:
+            ledger = work.open_ledger(entry)
+        work.book(ledger, entry)
+        return ledger, work.snapshot(entry.account_id, ledger)
+
+    deliver, answer = work.snapshot_sink()
+    flow = Dataflow("bank")
+    accounts = op.input("accounts", flow, _Rows(work.Account, rows))
+    entries = op.input("entries", flow, _Rows(work.Entry, list(work.entries(trial.size))))
+    posted = op.flat_map_batch("matched", op.enrich_cached("post", entries, look_up, post), _present)
+    booked = op.stateful_map("book", op.flat_map_batch("key", posted, _by_account), book)
+    snapshots = op.flat_map_batch("unkey", booked, lambda pairs: [latest for _, latest in pairs])
+    op.output("sink", snapshots, _Calls(deliver))
+    _run(trial, flow, history, accounts=accounts, entries=entries, posted=posted, snapshots=snapshots)
+    return answer
+
+
+def rollup(trial: Trial, history: History | None) -> object:
+    deliver, answer = work.total_sink()
+    flow = Dataflow("rollup")
+    entries = op.input("entries", flow, _Rows(work.Entry, list(work.entries(trial.size))))
+    kept = op.flat_map_batch("keep_credit", entries, lambda batch: _present(map(work.keep_credit, batch)))
+    sums = op.fold_final("add_credit", op.flat_map_batch("key", kept, _by_account), int, work.add_credit)
+    totals = op.map("total", sums, lambda pair: work.total(*pair))
+    op.output("sink", totals, _Calls(deliver))
+    _run(trial, flow, history, entries=entries, kept=kept, totals=totals)
+    return answer
+
+
+# `op.filter_map` and `op.key_on` do the same as these two, at several Python calls an event.
+def _present(events: Iterable[work.Event | None]) -> list[work.Event]:
+    return [event for event in events if event is not None]
+
+
+def _by_account(events: list[Any]) -> list[tuple[str, Any]]:
+    return [(event.account_id, event) for event in events]

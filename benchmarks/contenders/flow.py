@@ -1,0 +1,39 @@
+"""The workloads as notebookflow flows. Every setting is the default, apart from where the journals go."""
+
+import notebookflow as nf
+from benchmarks import workloads as work
+from benchmarks.harness import Trial
+
+
+def _run(trial: Trial, flow: nf.Flow, stages: list[str]) -> None:
+    with trial.clock():
+        archive = flow.run()
+    trial.notes["events kept"] = sum(len(archive.frame(stage)) for stage in stages)
+
+
+def chain(trial: Trial, generated: bool = False) -> object:
+    deliver, answer = work.summing_sink()
+    readings = nf.source("readings", work.Reading, work.prepared(work.readings(trial.size), generated))
+    path = readings >> nf.transform(work.double) >> nf.sink(deliver)
+    _run(trial, nf.Flow("chain", path, journals=trial.folder), ["readings", "double"])
+    return answer
+
+
+def bank(trial: Trial, generated: bool = False) -> object:
+    deliver, answer = work.snapshot_sink()
+    accounts = nf.source("accounts", work.Account, work.accounts())
+    entries = nf.source("entries", work.Entry, work.prepared(work.entries(trial.size), generated))
+    post = nf.join(catalog=accounts, on="account_id")(work.post)
+    book = nf.stateful(key="account_id", initial_from=work.open_ledger, output=work.snapshot, emit=nf.always)(work.book)
+    path = entries >> post >> book >> nf.sink(deliver)
+    _run(trial, nf.Flow("bank", path, journals=trial.folder), ["accounts", "entries", "post", "book"])
+    return answer
+
+
+def rollup(trial: Trial, generated: bool = False) -> object:
+    deliver, answer = work.total_sink()
+    entries = nf.source("entries", work.Entry, work.prepared(work.entries(trial.size), generated))
+    add_credit = nf.stateful(key="account_id", initial=0, output=work.total)(work.add_credit)
+    path = entries >> nf.transform(work.keep_credit) >> add_credit >> nf.sink(deliver)
+    _run(trial, nf.Flow("rollup", path, journals=trial.folder), ["entries", "keep_credit", "add_credit"])
+    return answer

@@ -1,0 +1,37 @@
+"""Events a second on chain, bank and rollup, beside Bytewax and the bare loop."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.contenders import dataflow, flow, loop
+from benchmarks.harness import REPEATS, Contender, compare, require_agreement
+from benchmarks.report import AtLeast, Ratio
+
+EVENTS = 300_000
+QUICK_EVENTS = 30_000
+TARGET = AtLeast(2)
+GOAL = AtLeast(3)
+
+OURS = "notebookflow"
+EQUAL_WORK = "Bytewax at equal work"
+TUNED = "Bytewax with a tuned history writer"
+NO_HISTORY = "Bytewax with no history"
+BARE_LOOP = "the bare loop"
+
+
+def run(quick: bool) -> Iterator[Ratio]:
+    for workload in ("chain", "bank", "rollup"):
+        contenders: dict[str, Contender] = {
+            OURS: getattr(flow, workload),
+            EQUAL_WORK: partial(getattr(dataflow, workload), history=dataflow.file_sink),
+            TUNED: partial(getattr(dataflow, workload), history=dataflow.tuned_writer),
+            NO_HISTORY: partial(getattr(dataflow, workload), history=None),
+            BARE_LOOP: getattr(loop, workload),
+        }
+        best = compare(contenders, QUICK_EVENTS if quick else EVENTS, 1 if quick else REPEATS)
+        kept = [(name, best[name].notes["events kept"]) for name in (OURS, EQUAL_WORK, TUNED)]
+        require_agreement("numbers of events kept", kept)
+        speed = {name: trial.thousands_per_second for name, trial in best.items()}
+        yield Ratio(f"{workload} against {EQUAL_WORK}", speed[OURS], speed[EQUAL_WORK], "k events/s", TARGET, GOAL)
+        for rival in (TUNED, NO_HISTORY, BARE_LOOP):
+            yield Ratio(f"{workload} against {rival}", speed[OURS], speed[rival], "k events/s")

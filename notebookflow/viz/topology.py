@@ -14,7 +14,8 @@ from notebookflow.viz.picture import Picture
 
 Description = Mapping[str, Any]  # "flow", "stages" and "edges", as in a run's manifest.
 
-STAGES_ACROSS_MAX = 5  # A longer path is drawn downwards, where it need not shrink to fit the page.
+STAGES_ACROSS_MAX = 4  # A longer path is drawn downwards, where it need not shrink to fit the page.
+WIDTH_INCHES_MAX = 8.5  # Of a path drawn across: a notebook's width on a small laptop.
 
 _FONT = "Courier"  # The one font that Graphviz measures well on a machine with no fonts.
 _INK, _FAINT_INK, _LINE, _HIGHLIGHT = "#1f2328", "#4b535d", "#7a7a7a", "#e5484d"
@@ -41,15 +42,12 @@ def topology(
     ids = {name: name if name.isidentifier() else f"stage {n}" for n, name in enumerate(stages)}
     picture = Picture(
         description["flow"] if description["flow"].isidentifier() else "flow",
-        graph_attr={
-            "rankdir": "LR" if _longest_path(description) <= STAGES_ACROSS_MAX else "TB",
-            "bgcolor": "transparent",
-            "ranksep": "0.3",
-            "pad": "0.1",
-        },
+        graph_attr={"bgcolor": "transparent", "ranksep": "0.25", "pad": "0.1"},
         node_attr={"fontname": _FONT, "fontsize": "12", "fontcolor": _INK, "color": _LINE, "margin": "0.18,0.1"},
         edge_attr={"fontname": _FONT, "fontsize": "10", "arrowsize": "0.8"},
     )
+    if _longest_path(description) <= STAGES_ACROSS_MAX:
+        picture.graph_attr |= {"rankdir": "LR", "size": f"{WIDTH_INCHES_MAX},1000"}
     marked = {"color": _HIGHLIGHT, "penwidth": "2.5"}
     for name, stage in stages.items():
         look = _KINDS[stage["kind"]] | (marked if name in highlight else {})

@@ -102,7 +102,7 @@ def test_control_characters_are_spelled_out():
 def test_a_long_path_is_drawn_downwards(length, direction):
     edges = [(f"s{n}", f"s{n + 1}", "stream", []) for n in reversed(range(length - 1))]
     graph = topology(described({f"s{n}": "transform" for n in range(length)}, edges))
-    assert graph.graph_attr["rankdir"] == direction
+    assert graph.graph_attr.get("rankdir", "TB") == direction
     assert len(drawn(graph)) == 2 * length - 1
 
 

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from notebookflow.archive import lock
+from notebookflow.archive import lock, losses
+from notebookflow.archive.comparison import Comparison
+from notebookflow.archive.diff import Diff
 from notebookflow.archive.history import History
 from notebookflow.archive.manifest import Manifest, read_manifest
+from notebookflow.archive.reader import Selection, StageReader
+from notebookflow.archive.summary import EdgeCounts, StageCounts, count_lines, edge_counts, history_counts, plural
+from notebookflow.archive.tables import stage_fields
 from notebookflow.archive.writer import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Archive:
@@ -59,3 +69,75 @@ class Archive:
         history.check_lengths(exact=history.manifest["status"] != "running")
         for journal in history.journals.values():
             journal.check()
+
+    def frame(
+        self, stage: str, envelope: bool = False, columns: Sequence[str] | None = None, rows: Selection = None
+    ) -> pd.DataFrame:
+        """A stage's outputs, or a sink's deliveries, indexed by `seq`.
+
+        `rows` is a slice, a range or a list of seqs, and only the blocks that hold them are read. `envelope` adds
+        `_origin`, `_parent`, `_parent_stage`, `_type`, `_time`, `_replayed`, `_actor`, `_intent` and `_metadata`.
+        """
+        from notebookflow.archive.frames import stage_frame
+
+        with self._reading:
+            return stage_frame(*stage_fields(StageReader(self.history(), stage), envelope, columns, rows))
+
+    def summary(self, edges: bool = False) -> pd.DataFrame:
+        """Counts for each stage, or with `edges` for each edge, and a column for each reason that dropped events."""
+        from notebookflow.archive.frames import counts_frame
+
+        with self._reading:
+            history = self.history()
+            if edges:
+                return counts_frame(EdgeCounts, edge_counts(history.manifest, history.counts), ["upstream", "stage"])
+            return counts_frame(StageCounts, history_counts(history), ["stage"])
+
+    def errors(self) -> pd.DataFrame:
+        """Every failure that was recorded, and then the one that stopped the run, which is marked `fatal`."""
+        from notebookflow.archive.frames import records_frame
+
+        with self._reading:
+            return records_frame(losses.Failure, losses.failures(self.history()))
+
+    def dropped(self, stage: str | None = None) -> pd.DataFrame:
+        """Every event that a stage dropped, with the `reason`. It is row `seq` of the stage `upstream`."""
+        from notebookflow.archive.frames import records_frame
+
+        with self._reading:
+            return records_frame(losses.Drop, losses.drops(self.history(), stage))
+
+    def diff(
+        self,
+        other: Archive | str | os.PathLike[str],
+        stage: str | None = None,
+        key: str | Sequence[str] | None = None,
+        rtol: float = 0,
+    ) -> Diff:
+        """How the outputs of `other` (after) differ from this run's (before).
+
+        Rows are paired by the input that caused them or, in stages that have the fields `key`, by those.
+        Floats within the relative tolerance `rtol` count as equal.
+        """
+        if not rtol >= 0:
+            raise ValueError(f"rtol must be 0 or more, not {rtol!r}.")
+        if callable(key):
+            raise TypeError("An archive is read without your code, so key= takes a field name or a list of them.")
+        after = other if isinstance(other, Archive) else Archive(other)
+        fields = [key] if isinstance(key, str) else list(key or ())
+        return Diff(self, after, list(Comparison(self._snapshot(), after._snapshot(), fields, rtol).differences(stage)))
+
+    def _snapshot(self) -> History:
+        """The commits so far, in an object that no later read will move on."""
+        manifest = self.manifest
+        return History(self.path, manifest) if manifest["status"] == "running" else self.history()
+
+    def __repr__(self) -> str:
+        with self._reading:
+            status, history = self.status, self.history()
+            events = plural(history.consumed.total(), "source event")
+            lines = [f"Archive of {history.manifest['flow']!r}: {status}, {events}"]
+            lines += count_lines(history_counts(history))
+        if failure := history.manifest.get("failure"):
+            lines.append(f"Stopped by {failure['error']} in {failure['stage']!r}: errors() has the details.")
+        return "\n".join(lines)

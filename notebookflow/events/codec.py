@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from notebookflow.events.columns import Event, Variant
-from notebookflow.events.records import CLASSES_CACHED_MAX, copy_value
+from notebookflow.events.records import copy_value, per_class
 from notebookflow.events.scalars import Notes
 from notebookflow.events.schema import Schema, describe, event_type, is_definition_of, shape
 from notebookflow.events.tagged import Classes, Unstorable
@@ -61,7 +60,7 @@ class Codec:
         return list(map(copy_value, objects))
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def codec_for(*classes: type) -> Codec:
     described = [describe(cls) for cls in classes]
     first: dict[str, type] = {}

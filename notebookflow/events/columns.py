@@ -318,4 +318,6 @@ class Variant(Column):
         values: list[Any] = [None] * len(array)
         for name, option in self.options.items():
             _fill(values, option, array.field(name))
+        if any(option.access is None for option in self.options.values()):  # A dict alone would not say which it is.
+            return [{TYPE: name} | row for name, row in zip(array.field(TYPE).to_pylist(), values, strict=True)]
         return values

@@ -15,7 +15,7 @@ from enum import Enum
 from functools import cached_property, lru_cache
 from itertools import repeat
 from operator import attrgetter, itemgetter, setitem
-from typing import Any
+from typing import Any, TypeVar, cast
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -34,6 +34,14 @@ _set_private = vars(BaseModel)["__pydantic_private__"].__set__
 _values_of = vars(BaseModel)["__dict__"].__get__
 given_fields = attrgetter("__pydantic_fields_set__")
 extra_fields = attrgetter("__pydantic_extra__")
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def per_class(function: _Function) -> _Function:
+    """Cache a function of classes. Unlike a bare `lru_cache`, this keeps its signature for type checkers."""
+    return cast(_Function, lru_cache(CLASSES_CACHED_MAX)(function))
 
 
 def _exhaust(calls: Iterable[object]) -> None:
@@ -92,11 +100,13 @@ class RecordClass:
         """Shallow copies of records that have no extra fields."""
         if not self.is_model:
             return self.build(dict(zip(self.fields, self.read(records), strict=True)), len(records))
-        values = map(dict.copy, map(vars, records))
+        values = map(dict.copy, self.rows(records))
         return self._models(len(records), values, map(set.copy, map(given_fields, records)), None)
 
-    def _models(self, count: int, values: Iterable[Any], given: Iterable[Any], extra: Iterable[Any] | None) -> Any:
-        models = list(map(_new, repeat(self.cls, count)))
+    def _models(
+        self, count: int, values: Iterable[Any], given: Iterable[Any], extra: Iterable[Any] | None
+    ) -> list[Any]:
+        models: list[Any] = list(map(_new, repeat(self.cls, count)))
         _exhaust(map(_set_values, models, values))
         _exhaust(map(_set_given, models, given))
         _exhaust(map(_set_extra, models, extra or repeat(None)))
@@ -104,7 +114,7 @@ class RecordClass:
         return models
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def record_class(cls: type) -> RecordClass:
     return RecordClass(cls)
 
@@ -145,7 +155,7 @@ def copy_value(value: Any, memo: dict[int, Any] | None = None, current: Current 
     return _copier(kind)(value, memo, current)
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def _copier(kind: type) -> Callable[[Any, Any, Any], Any]:
     if issubclass(kind, Enum):
         return _copy_member

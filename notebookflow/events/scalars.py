@@ -79,9 +79,7 @@ def _convert(kind: type, value: Any) -> Any:
     if kind is float and type(plain) is int and abs(plain) < 2**1023 and float(plain) == plain:
         return float(plain)
     if type(plain) is not kind:
-        if kind in (dt.datetime, dt.timedelta) and (
-            getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
-        ):
+        if isinstance(value, kind) and getattr(value, "nanosecond", getattr(value, "nanoseconds", 0)) > 0:
             raise Unstorable(f"holds {value}, and a {kind.__name__} has no nanoseconds. Round it with .dt.round('us')")
         raise mismatch(value, kind.__name__)
     return plain

@@ -15,13 +15,12 @@ import types
 import typing
 from collections import Counter, OrderedDict, deque
 from enum import Enum, Flag
-from functools import lru_cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import pydantic
 
 from notebookflow.events import tagged
-from notebookflow.events.records import CLASSES_CACHED_MAX, is_record, record_class
+from notebookflow.events.records import is_record, per_class, record_class
 from notebookflow.events.tagged import Unstorable
 
 Schema = dict[str, Any]
@@ -63,7 +62,7 @@ def generic_origin(cls: type) -> type:
     return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def is_definition_of(kind: type, cls: type) -> bool:
     """Whether instances of `kind` can stand for those of the record or enum `cls`, as after a cell is run again."""
     if kind is cls or kind is generic_origin(cls):
@@ -79,7 +78,7 @@ def is_definition_of(kind: type, cls: type) -> bool:
     return same_shape and record_class(kind).is_model == record_class(cls).is_model
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def describe(cls: type) -> tuple[Schema, dict[str, type]]:
     """The schema of a record class, and by name every record and enum class in it."""
     walk = _Walk()
@@ -193,8 +192,8 @@ class _Walk:
             raise Unstorable(f"has private attributes ({names}), which a replay would lack. Use fields or properties")
         self._note(cls)
         schema: Schema = {"type": "record", "class": cls.__name__, "fields": self._fields(cls)}
-        if access.is_model and (names := [name for name, field in cls.model_fields.items() if not field.is_required()]):
-            schema["defaults"] = names
+        if access.is_model and (unset := [name for name, field in cls.model_fields.items() if not field.is_required()]):
+            schema["defaults"] = unset
         if access.has_extra:
             schema["extra"] = True
         return schema

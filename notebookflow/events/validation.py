@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -16,13 +16,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.errors import InvalidInput, Problem
 from notebookflow.events.codec import Events, codec_for
-from notebookflow.events.records import CLASSES_CACHED_MAX, IMMUTABLE, copy_value, is_record
+from notebookflow.events.records import IMMUTABLE, copy_value, is_record, per_class
 from notebookflow.events.scalars import all_of
 from notebookflow.events.schema import describe, is_definition_of
 from notebookflow.events.tagged import JsonNumber, Unstorable, as_python
 
 PROBLEMS_SHOWN_MAX = 5
-_CALLS_USER_CODE = ("function", "post_init", "custom_init", "default_factory", "discriminator")
+_CALLS_USER_CODE = ("function", "post_init", "custom_init", "default_factory", "discriminator", "missing")
 
 
 class Validator:
@@ -40,7 +40,8 @@ class Validator:
         # Only where none of the user's code runs may an input be validated again, or be passed without a copy.
         self._pure = not any(node.get(key) for node in nodes for key in _CALLS_USER_CODE)
         enums = (known for known in self._classes.values() if issubclass(known, Enum))
-        self._are_plain = IMMUTABLE.union([JsonNumber], enums).issuperset
+        self._plain_types = IMMUTABLE.union([JsonNumber], enums)
+        self._are_plain = self._plain_types.issuperset
 
     def parse_json(self, text: str | bytes) -> Any:
         """JSON as Python values, ready to validate. A number bound for a Decimal field keeps every digit."""
@@ -51,14 +52,18 @@ class Validator:
 
         Each item is taken in as it comes, because a generator may change it before yielding the next.
         """
-        validate, append, are_plain = self._validate, events.append, self._are_plain
+        validate, append, plain_types = self._validate, events.append, self._plain_types
         pure, flat = self._pure, not self.codec.nested
         for item in items:
             try:
-                if flat and type(item) is dict and are_plain(map(type, item.values())):
-                    append(validate(item if pure else item.copy()))
-                else:
-                    append(self._adopt(item))
+                if flat and type(item) is dict:
+                    for value in item.values():  # For one small dict, a loop beats `_are_plain`.
+                        if type(value) not in plain_types:
+                            break
+                    else:
+                        append(validate(item if pure else item.copy()))
+                        continue
+                append(self._adopt(item))
             except ValidationError as error:
                 return [
                     Problem(len(events), ".".join(map(str, fault["loc"])), _explain(fault))
@@ -70,7 +75,7 @@ class Validator:
         # An instance was validated when it was made. Whether its class belongs here is the codec's to say.
         if type(item) is dict or not is_record(type(item)):
             with suppress(RecursionError):
-                item = self._plain(item)
+                item = self._plain(dict(item) if isinstance(item, Mapping) else item)
             item = self._validate(item)
             if not self.codec.nested:
                 return item
@@ -87,10 +92,14 @@ class Validator:
         kind = type(value)
         if kind in IMMUTABLE or kind is JsonNumber:
             return value
-        if kind is dict:
-            if self._are_plain(map(type, chain(value, value.values()))):
-                return value.copy()
-            return {self._plain(key): self._plain(item) for key, item in value.items()}
+        if kind in (dict, OrderedDict, defaultdict):
+            twin = value.copy()
+            if not self._are_plain(map(type, chain(value, value.values()))):
+                twin.clear()
+                twin.update(zip(map(self._plain, value), map(self._plain, value.values()), strict=True))
+            return twin
+        if kind is deque:
+            return deque(map(self._plain, value), value.maxlen)
         if kind in (list, tuple, set, frozenset):
             return kind(value if self._are_plain(map(type, value)) else map(self._plain, value))
         if kind is np.ndarray and value.ndim:
@@ -150,7 +159,7 @@ def _explain(fault: Any) -> str:
     return str(fault["msg"]) if fault["type"] == "missing" else f"{fault['msg']}, got {reprlib.repr(fault['input'])}"
 
 
-@lru_cache(CLASSES_CACHED_MAX)
+@per_class
 def validator_for(cls: type) -> Validator:
     return Validator(cls)
 

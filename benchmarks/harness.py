@@ -72,6 +72,15 @@ def compare(
     }
 
 
+def without_collector(contender: Contender, trial: Trial) -> object:
+    """Run a contender with Python's cyclic collector off, which spares it much of the cost of making objects."""
+    gc.disable()
+    try:
+        return contender(trial)
+    finally:
+        gc.enable()
+
+
 def require_agreement(what: str, values: Sequence[tuple[str, object]]) -> None:
     """Raise `Disagreement`, naming both contenders, unless all the values are equal."""
     first, expected = values[0]

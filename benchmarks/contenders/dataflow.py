@@ -114,8 +114,9 @@ def _run(trial: Trial, flow: Dataflow, history: History | None, **stages: Stream
         for name, stage in stages.items():
             history(name, stage, trial.folder / f"{name}.jsonl")
     init_db_dir(trial.folder, 1)
+    recovery = RecoveryConfig(trial.folder)  # type: ignore[no-untyped-call]
     with trial.clock():
-        run_main(flow, epoch_interval=EPOCH, recovery_config=RecoveryConfig(trial.folder))
+        run_main(flow, epoch_interval=EPOCH, recovery_config=recovery)
     trial.notes["events kept"] = sum(path.read_bytes().count(b"\n") for path in trial.folder.glob("*.jsonl"))
 
 

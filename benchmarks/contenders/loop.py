@@ -1,27 +1,13 @@
-"""The limit: the handlers alone in a batched loop, with nothing stored and the cyclic collector off."""
-
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The limit: the handlers alone in a batched loop, with nothing stored."""
 
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 
 
-@contextmanager
-def _clock(trial: Trial) -> Iterator[None]:
-    gc.disable()
-    try:
-        with trial.clock():
-            yield
-    finally:
-        gc.enable()
-
-
 def chain(trial: Trial, generated: bool = False) -> object:
     rows = work.prepared(work.readings(trial.size), generated)
     deliver, answer = work.summing_sink()
-    with _clock(trial):
+    with trial.clock():
         for batch in work.batches(work.Reading, rows):
             for reading in batch:
                 deliver(work.double(reading))
@@ -31,7 +17,7 @@ def chain(trial: Trial, generated: bool = False) -> object:
 def bank(trial: Trial, generated: bool = False) -> object:
     accounts, rows = work.accounts(), work.prepared(work.entries(trial.size), generated)
     deliver, answer = work.snapshot_sink()
-    with _clock(trial):
+    with trial.clock():
         catalog = {account.account_id: account for batch in work.batches(work.Account, accounts) for account in batch}
         ledgers: dict[str, work.Ledger] = {}
         for batch in work.batches(work.Entry, rows):
@@ -49,7 +35,7 @@ def bank(trial: Trial, generated: bool = False) -> object:
 def rollup(trial: Trial, generated: bool = False) -> object:
     rows = work.prepared(work.entries(trial.size), generated)
     deliver, answer = work.total_sink()
-    with _clock(trial):
+    with trial.clock():
         sums: dict[str, int] = {}
         for batch in work.batches(work.Entry, rows):
             for entry in batch:

@@ -67,7 +67,5 @@ def _read_json(folder: Path, trial: Trial, lines: bool) -> object:
 
 def _digests(frame: pd.DataFrame) -> list[tuple[str, str]]:
     """A hash of each column's values in order, whichever dtype holds them."""
-    return [
-        (str(name), hashlib.sha256(repr(column.to_numpy(dtype=object, na_value=None).tolist()).encode()).hexdigest())
-        for name, column in frame.items()
-    ]
+    plain = frame.astype(object).where(frame.notna(), None)
+    return [(str(name), hashlib.sha256(repr(column.tolist()).encode()).hexdigest()) for name, column in plain.items()]

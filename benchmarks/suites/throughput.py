@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.contenders import dataflow, flow, loop
-from benchmarks.harness import REPEATS, Contender, compare, require_agreement
+from benchmarks.harness import REPEATS, Contender, compare, require_agreement, without_collector
 from benchmarks.report import AtLeast, Ratio
 
 EVENTS = 300_000
@@ -14,19 +14,20 @@ GOAL = AtLeast(3)
 
 OURS = "notebookflow"
 EQUAL_WORK = "Bytewax at equal work"
-TUNED = "Bytewax with a tuned history writer"
+TUNED = "tuned Bytewax"
 NO_HISTORY = "Bytewax with no history"
 BARE_LOOP = "the bare loop"
 
 
 def run(quick: bool) -> Iterator[Ratio]:
     for workload in ("chain", "bank", "rollup"):
+        bytewax = getattr(dataflow, workload)
         contenders: dict[str, Contender] = {
             OURS: getattr(flow, workload),
-            EQUAL_WORK: partial(getattr(dataflow, workload), history=dataflow.file_sink),
-            TUNED: partial(getattr(dataflow, workload), history=dataflow.tuned_writer),
-            NO_HISTORY: partial(getattr(dataflow, workload), history=None),
-            BARE_LOOP: getattr(loop, workload),
+            EQUAL_WORK: partial(bytewax, history=dataflow.file_sink),
+            TUNED: partial(without_collector, partial(bytewax, history=dataflow.tuned_writer)),
+            NO_HISTORY: partial(bytewax, history=None),
+            BARE_LOOP: partial(without_collector, getattr(loop, workload)),
         }
         best = compare(contenders, QUICK_EVENTS if quick else EVENTS, 1 if quick else REPEATS)
         kept = [(name, best[name].notes["events kept"]) for name in (OURS, EQUAL_WORK, TUNED)]

@@ -76,12 +76,12 @@ def random_type(random, depth):
 
 
 def bare(value):
-    """A value as it reads with no classes at hand."""
+    """A value as it reads with no classes at hand, less the `_type` that tells union members apart."""
     if is_record(type(value)):
         names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
         return {name: bare(getattr(value, name)) for name in names}
     if isinstance(value, dict):
-        return {bare(key): bare(item) for key, item in value.items()}
+        return {bare(key): bare(item) for key, item in value.items() if key != "_type"}
     if isinstance(value, list | tuple | set):
         return type(value)(map(bare, value))
     return value.value if isinstance(value, enum.Enum) else value
@@ -113,7 +113,7 @@ def test_any_part_of_any_batch_comes_back_exactly(random, data):
     ]:
         assert_same(found.decode(), wanted)
         assert_same(wanted if found.objects is None else found.objects, wanted)
-        assert_same(without_classes(found), bare(wanted))
+        assert_same(bare(without_classes(found)), bare(wanted))
     assert_same(codec.copy(events), events)
 
 

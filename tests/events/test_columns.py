@@ -55,6 +55,8 @@ def test_which_defaults_were_used_is_kept_for_many_fields():
 def test_union_members_of_one_shape_keep_their_class():
     cls = holder(list[Cat | Dog | Kitten | None])
     assert_survive(cls(value=[Dog(name="a"), None, Cat(name="a"), Kitten(name="a", weeks=3)]))
+    (row,) = without_classes(codec_for(cls).encode([cls(value=[Dog(name="a"), Cat(name="a")])]))
+    assert row == {"value": [{"_type": "Dog", "name": "a"}, {"_type": "Cat", "name": "a"}]}
 
 
 @pytest.mark.parametrize("annotation", [Cat, Cat | Dog, Cat | int])

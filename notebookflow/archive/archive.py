@@ -90,8 +90,8 @@ class Archive:
         with self._reading:
             history = self.history()
             if edges:
-                return counts_frame(EdgeCounts, edge_counts(history.manifest, history.counts), ["upstream", "stage"])
-            return counts_frame(StageCounts, history_counts(history), ["stage"])
+                return counts_frame(EdgeCounts, edge_counts(history.manifest, history.counts))
+            return counts_frame(StageCounts, history_counts(history)).set_index("stage")
 
     def errors(self) -> pd.DataFrame:
         """Every failure that was recorded, and then the one that stopped the run, which is marked `fatal`."""

@@ -130,13 +130,13 @@ class Comparison:
                         yield Difference(stage, before, name, *values)
 
     def _pairs(self, stage: str, old: _Side, new: _Side, olds: list[Row], news: list[Row]) -> list[Pair]:
-        labels: Sequence[Sequence[Hashable]]
+        labels: list[Sequence[Hashable]]
         if self._key and self._has_key(stage):
-            labels = old.tokens(self._key), new.tokens(self._key)
+            labels = [old.tokens(self._key), new.tokens(self._key)]
         elif old.reader.kind == "source" or new.reader.kind == "source":
             return self._align_source(stage, olds, news)
         else:
-            labels = self._causes(old, is_after=False), self._causes(new, is_after=True)
+            labels = [self._causes(old, is_after=False), self._causes(new, is_after=True)]
         groups: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for side, side_labels in enumerate(labels):
             for seq, label in enumerate(side_labels):

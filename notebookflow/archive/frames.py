@@ -49,13 +49,13 @@ def records_frame(kind: type, records: Sequence[Sequence[Any]]) -> pd.DataFrame:
     return _frame(columns, pd.RangeIndex(len(records)))
 
 
-def counts_frame(kind: type, records: Sequence[Any], index: list[str]) -> pd.DataFrame:
+def counts_frame(kind: type, records: Sequence[Any]) -> pd.DataFrame:
     """Counts as a table, with a column for each reason that occurs."""
     frame = records_frame(kind, records).drop(columns="reasons")
     for reason in REASONS:
         if any(counts := [record.reasons.get(reason, 0) for record in records]):
             frame["to_placeholder" if reason == "placeholder" else reason] = counts  # That name marks the stage.
-    return frame.set_index(index)
+    return frame
 
 
 def _frame(columns: Mapping[str, Any], index: pd.Index[int]) -> pd.DataFrame:

@@ -1,0 +1,65 @@
+import datetime as dt
+from decimal import Decimal
+from math import nan
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import pytest
+from pydantic import BaseModel, create_model
+from written import written
+
+from notebookflow.events.codec import Codec
+
+NOON = dt.datetime(2026, 1, 1, 12, tzinfo=dt.UTC)
+
+
+class Left(BaseModel):
+    x: float = 0.0
+
+
+class Right(BaseModel):
+    x: float = 0.0
+
+
+def differences(tmp_path, annotation, before, after, **options):
+    model = create_model("Holder", value=(annotation, ...))
+    old, new = (written(tmp_path, [model(value=value)]) for value in (before, after))
+    return len(old.diff(new, **options).frame())
+
+
+@pytest.mark.parametrize(
+    ("annotation", "before", "after", "count"),
+    [
+        (Decimal, Decimal("1.10"), Decimal("1.1"), 1),
+        (float, nan, -nan, 0),
+        (float, 0.0, -0.0, 1),
+        (float | None, nan, None, 1),
+        (int, 2**70, 2**70 + 1, 1),
+        (Any, 1, True, 1),
+        (Any, [1], [1.0], 1),
+        (dict[str, int], {"a": 1, "b": 2}, {"b": 2, "a": 1}, 0),
+        (dt.datetime, NOON, NOON.astimezone(ZoneInfo("Asia/Tokyo")), 1),
+        (Left | Right, Left(), Right(), 1),
+        (Left, Left(), Left(x=0.0), 0),
+    ],
+)
+def test_what_counts_as_a_difference(tmp_path, annotation, before, after, count):
+    assert differences(tmp_path, annotation, before, after) == count
+
+
+def test_rtol_reaches_nested_floats(tmp_path):
+    counts = [differences(tmp_path, list[Left], [Left(x=1)], [Left(x=1.001)], rtol=rtol) for rtol in (0, 1e-4, 1e-2)]
+    assert counts == [1, 1, 0]
+
+
+@pytest.mark.parametrize("several_types", [False, True])
+def test_equal_journals_are_compared_without_building_events(tmp_path, monkeypatch, several_types):
+    model = create_model("Holder", x=(float | None, None), items=(list[Left], ...))
+    events = [model(x=x, items=[Left(x=nan)] * count) for count in range(9) for x in (nan, None, count)]
+    events += [Right(x=nan)] * several_types
+    old, new = written(tmp_path, events, block=4), written(tmp_path, events, block=7)
+    events[17] = model(items=[])
+    changed = written(tmp_path, events, block=7)
+    assert set(old.diff(changed).frame()["seq"]) == {17}
+    monkeypatch.setattr(Codec, "decode", None)
+    assert old.diff(new).matches

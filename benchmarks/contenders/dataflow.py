@@ -113,10 +113,10 @@ def _run(trial: Trial, flow: Dataflow, history: History | None, **stages: Stream
     if history is not None:
         for name, stage in stages.items():
             history(name, stage, trial.folder / f"{name}.jsonl")
-    init_db_dir(trial.folder, 1)
+    init_db_dir(trial.folder, 1)  # type: ignore[no-untyped-call]
     recovery = RecoveryConfig(trial.folder)  # type: ignore[no-untyped-call]
     with trial.clock():
-        run_main(flow, epoch_interval=EPOCH, recovery_config=recovery)
+        run_main(flow, epoch_interval=EPOCH, recovery_config=recovery)  # type: ignore[no-untyped-call]
     trial.notes["events kept"] = sum(path.read_bytes().count(b"\n") for path in trial.folder.glob("*.jsonl"))
 
 

@@ -1,0 +1,45 @@
+"""A long run shows a progress bar on a terminal, and nothing in a pipe."""
+
+import os
+import select
+import subprocess
+from pathlib import Path
+
+import pytest
+from children import python
+from counting import PATIENCE_S
+
+termios = pytest.importorskip("termios", reason="this system has no pseudo-terminals")
+
+SLOW_RUN = """
+import os, time
+from counting import counting_flow
+
+def trickle():
+    print("begun", flush=True)
+    while not os.path.exists("enough"):
+        time.sleep(0.005)
+        yield {"value": 1}
+
+counting_flow(trickle).run()
+"""
+
+
+def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    try:
+        # The piped run starts first and ends with the other, so it too lasts long enough to earn a bar.
+        with python("-c", SLOW_RUN, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as piped:
+            assert piped.stdout.readline() == "begun\n"
+            with python("-c", SLOW_RUN, stdout=terminal, stderr=terminal) as watched:
+                shown = b""
+                while b"/s" not in shown:
+                    assert select.select([screen], [], [], PATIENCE_S)[0], shown
+                    shown += os.read(screen, 4096)
+                Path("enough").touch()
+                assert b"counting" in shown
+                assert (watched.wait(PATIENCE_S), piped.wait(PATIENCE_S), piped.stdout.read()) == (0, 0, "")
+    finally:
+        os.close(screen)
+        os.close(terminal)

@@ -6,9 +6,12 @@ colours that can be read on both white and black.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from notebookflow.archive.archive import Archive
+from notebookflow.engine.flow import Flow
 from notebookflow.viz import markup
 from notebookflow.viz.picture import Picture
 
@@ -31,6 +34,27 @@ _EDGES = {
     "catalog": {"color": "#9160d9", "fontcolor": "#9160d9", "style": "dashed", "arrowhead": "odiamond"},
     "feedback": {"color": "#c2610c", "fontcolor": "#c2610c", "style": "dotted", "penwidth": "2"},
 }
+
+
+def draw(flow_or_archive: Flow | Archive | str | os.PathLike[str]) -> Picture:
+    """The stages and edges of a flow, or of the flow that wrote an archive, as a `graphviz.Digraph`.
+
+    It displays in Jupyter, and `.pipe("svg")` gives a file's bytes, with no Graphviz installed on the system.
+
+    >>> import dataclasses, notebookflow as nf
+    >>> Tick = dataclasses.make_dataclass("Tick", [("n", int)])
+    >>> flow = nf.Flow("clock", nf.source("ticks", Tick) >> nf.console("printer", Tick))
+    >>> "ticks -> printer" in nf.draw(flow).source
+    True
+    """
+    if isinstance(flow_or_archive, Flow):
+        return topology(flow_or_archive.describe())
+    if isinstance(flow_or_archive, str | os.PathLike):
+        return topology(Archive(flow_or_archive).manifest)
+    raise TypeError(
+        f"draw() takes a Flow, an Archive or an archive's path, not {type(flow_or_archive).__name__}. "
+        "Wrap stages in nf.Flow(name, ...), and for a run pass run.archive."
+    )
 
 
 def topology(

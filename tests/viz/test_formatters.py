@@ -34,9 +34,9 @@ def shown(*texts):
 
 def test_a_step_shows_events_losses_and_placeholders():
     page = shown("good", "", "", "bad")
-    assert "Took 4 source events." in page
+    assert "4 source events" in page
     assert page.count("Word(text=&#x27;good&#x27;)") >= 2
-    assert "1<br>2 dropped<br>1 failed" in page
+    assert "(2 filtered, 1 failed)" in page
     assert page.count("(placeholder)") == 1
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from notebookflow.archive.fields import ENVELOPE, Field, stored_field, type_field
 from notebookflow.archive.history import EVENTS, History
-from notebookflow.archive.reader import Rows, StageReader
+from notebookflow.archive.reader import Rows, StageReader, stored_numbers
 from notebookflow.events.codec import Indices
 from notebookflow.events.scalars import TEXT, Moment
 
@@ -43,11 +43,6 @@ def origins_of(reader: StageReader, rows: Rows) -> Indices:
     firsts, starts = np.array(spans or [(0, 0)], np.int64).T
     found = np.searchsorted(firsts, rows.seqs, side="right") - 1
     return np.where(rows.seqs < history.consumed[reader.name], starts[found] + rows.seqs - firsts[found], NONE)
-
-
-def stored_numbers(rows: Rows, name: str, default: int) -> Indices:
-    numbers: Indices = rows.stored[name].to_numpy() if name in rows.stored else np.full(len(rows.seqs), default)
-    return numbers
 
 
 def envelope_fields(reader: StageReader, rows: Rows) -> dict[str, Field]:

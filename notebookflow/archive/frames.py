@@ -33,10 +33,9 @@ _DTYPES: dict[Any, Any] = {
 
 
 def stage_frame(seqs: Indices, fields: Mapping[str, Field]) -> pd.DataFrame:
-    index: pd.Index[int] = pd.Index(seqs, name=SEQ)
-    if (np.diff(seqs) == 1).all():
-        first = int(seqs[0]) if len(seqs) else 0
-        index = pd.RangeIndex(first, first + len(seqs), name=SEQ)
+    first, last = (int(seqs[0]), int(seqs[-1])) if len(seqs) else (0, -1)
+    is_range = last - first + 1 == len(seqs) and (seqs[1:] > seqs[:-1]).all()
+    index = pd.RangeIndex(first, last + 1, name=SEQ) if is_range else pd.Index(seqs, name=SEQ)
     return _frame({name: _column(field) for name, field in fields.items()}, index)
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from notebookflow.archive import journal
 from notebookflow.archive.history import EVENTS, History
+from notebookflow.archive.layout import ERRORS, side
 from notebookflow.archive.manifest import Manifest
 from notebookflow.errors import ArchiveError
 from notebookflow.events.codec import Codec, Events, Indices
@@ -44,6 +45,11 @@ class Rows(NamedTuple):
     stored: dict[str, pa.Array]
 
 
+def stored_numbers(rows: Rows, name: str, default: int) -> Indices:
+    numbers: Indices = rows.stored[name].to_numpy() if name in rows.stored else np.full(len(rows.seqs), default)
+    return numbers
+
+
 class StageReader:
     def __init__(self, history: History, name: str) -> None:
         stages = history.manifest["stages"]
@@ -74,7 +80,22 @@ class StageReader:
         return int(self.take(np.array([seq])).stored["_origin"][0].as_py())
 
     def select(self, rows: Selection) -> Rows:
-        """The visible rows that a user asks for. A slice or a range stops at the end; a listed seq must exist."""
+        """The rows that a user asks for, less any that a sink failed on and went past: `errors()` has those."""
+        selected = self._select(rows)
+        if self.kind != "sink" or not (errors := self.history.journal(side(self.name, ERRORS))).rows:
+            return selected
+        inputs = [self._inputs(batch["_parent"], batch["_edge"]) for batch in errors.batches()]
+        mine = self._inputs(stored_numbers(selected, "_parent", 0), stored_numbers(selected, "_edge", 0))
+        kept = np.flatnonzero(~np.isin(mine, np.concatenate(inputs)))
+        stored = {name: column.take(kept) for name, column in selected.stored.items()}
+        return Rows(selected.seqs[kept], selected.events.take(kept), stored)
+
+    def _inputs(self, parents: Any, edges: Any) -> Any:
+        """One number for each input, whichever edge it came by."""
+        return np.asarray(parents) * len(self.upstream) + np.asarray(edges)
+
+    def _select(self, rows: Selection) -> Rows:
+        """A slice or a range stops at the end; a listed seq must exist."""
         count = self.visible
         if rows is None or isinstance(rows, slice):
             rows = range(count)[rows or slice(None)]

@@ -88,7 +88,8 @@ def stage_counts(
             pending = emitted - processed
         elif stage["kind"] == "sink":
             undelivered = emitted - delivered.get(name, 0)
-            processed, emitted, pending = processed - undelivered, emitted - undelivered, pending + undelivered
+            emitted = processed = processed - undelivered
+            pending += undelivered
         kind, placeholder, dropped = stage["kind"], bool(stage.get("placeholder")), sum(reasons.values())
         table.append(
             StageCounts(name, kind, placeholder, received, processed, emitted, dropped, failed, pending, reasons)

@@ -6,7 +6,6 @@ import sys
 
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.step import Step
-
 from notebookflow.viz import markup
 
 STEP_EVENTS_MAX = 10  # Per stage. The view says how many it left out.

@@ -47,10 +47,11 @@ class Validator:
         """JSON as Python values, ready to validate. A number bound for a Decimal field keeps every digit."""
         return json.loads(text, parse_float=JsonNumber if self._has_decimals else None)
 
-    def fill(self, events: list[Any], items: Iterable[Any]) -> list[Problem]:
+    def fill(self, events: list[Any], items: Iterable[Any], invalid: list[Any] | None = None) -> list[Problem]:
         """Append an event for each item up to the first that is invalid, and return what is wrong with that one.
 
         Each item is taken in as it comes, because a generator may change it before yielding the next.
+        The invalid item is appended to `invalid`.
         """
         validate, append, plain_types = self._validate, events.append, self._plain_types
         pure, flat = self._pure, not self.codec.nested
@@ -65,6 +66,8 @@ class Validator:
                         continue
                 append(self._adopt(item))
             except ValidationError as error:
+                if invalid is not None:
+                    invalid.append(item)
                 return [
                     Problem(len(events), ".".join(map(str, fault["loc"])), _explain(fault))
                     for fault in error.errors(include_url=False)

@@ -1,0 +1,214 @@
+"""One tick: some consecutive origins through the whole flow, in memory.
+
+The meaning is one origin at a time. Without feedback, taking each stage's inputs in order of origin and then of edge
+gives the same result for a whole batch at once. A failure lowers the tick's limit, and only what is below it is kept.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
+from notebookflow.engine.folding import Folding
+from notebookflow.engine.joining import Joining
+from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
+from notebookflow.events.codec import Events, concat
+from notebookflow.graph.paths import FEEDBACK
+from notebookflow.graph.stages import Join, OnError, Stateful, Transform
+from notebookflow.graph.topology import Edge, Topology
+
+Queues = defaultdict[str, list[tuple[Events, Refs]]]
+
+
+class Stop(NamedTuple):
+    """The failure that stops a run."""
+
+    stage: str
+    failure: Failure
+
+
+@dataclass(slots=True)
+class Tick:
+    first: int
+    limit: int  # One past its last origin.
+    outcomes: defaultdict[str, list[Outcome]] = field(default_factory=lambda: defaultdict(list))
+    stop: Stop | None = None
+    queues: Queues = field(default_factory=lambda: defaultdict(list))
+    fed_back: Queues = field(default_factory=lambda: defaultdict(list))
+
+
+def operator_for(topology: Topology, name: str) -> Operator:
+    stage, codec = topology.stages[name], topology.codecs[name]
+    if stage.is_placeholder:
+        return Placeholder()
+    if isinstance(stage, Transform):
+        return Mapping(stage, codec)
+    if isinstance(stage, Stateful):
+        return Folding(stage, codec, topology.definitions.current)
+    if isinstance(stage, Join):
+        # A second row for a key is an update in a catalog that is live, or that moves with the stream.
+        catalog, *streams = topology.inputs[name]
+        moving = set().union(*(topology.sources_of[edge.upstream] for edge in streams if edge.kind != FEEDBACK))
+        is_table = topology.sources_of[catalog.upstream] <= set(topology.finite_sources) - moving
+        return Joining(stage, codec, catalog.codec, counts_duplicates=is_table)
+    return Collecting(codec)
+
+
+class _Route(NamedTuple):
+    edge: Edge
+    selects: bool  # It carries only some of the types that its upstream stage emits.
+    shares: bool  # An earlier route has the same objects.
+
+
+class Machine:
+    """A flow's operators and how far they have come."""
+
+    def __init__(self, topology: Topology, max_rounds: int, operators: dict[str, Operator] | None = None) -> None:
+        self.topology = topology
+        self._max_rounds = max_rounds
+        if operators is None:
+            operators = {name: operator_for(topology, name) for name in topology.stages if name not in topology.sources}
+        self.operators = operators
+        self.origins = 0
+        self.emitted: Counter[str] = Counter()
+        self.ended: set[str] = set()
+        self._routes: dict[str, list[_Route]] = {name: [] for name in topology.stages}
+        self._unrouted: dict[str, list[str]] = {}
+        for name, edges in topology.outputs.items():
+            types, taken = topology.codecs[name].events, set[str]()
+            for edge in (edge for edge in edges if edge.stage in operators):
+                carried = edge.codec.events.keys()
+                self._routes[name].append(_Route(edge, len(carried) < len(types), not taken.isdisjoint(carried)))
+                taken |= carried
+            self._unrouted[name] = [each for each in types if taken and each not in taken]
+
+    def set_policy(self, on_error: OnError) -> None:
+        for name, operator in self.operators.items():
+            operator.keep_going = (self.topology.stages[name].on_error or on_error) == "record"
+
+    def take(self, arrivals: Sequence[tuple[str, Events]]) -> Tick:
+        """Source events, in the order given."""
+        tick = Tick(self.origins, self.origins + sum(len(events) for _, events in arrivals))
+        origin, by_source = tick.first, defaultdict[str, list[tuple[Events, Refs]]](list)
+        for source, events in arrivals:
+            if self.topology.has_feedback:
+                for row in range(len(events)):
+                    if not tick.stop:
+                        self._emit_source(tick, source, events.slice(row, row + 1), np.array([origin + row]))
+                        self._settle(tick)
+            else:
+                by_source[source].append((events, np.arange(origin, origin + len(events))))
+            origin += len(events)
+        for source, pieces in by_source.items():
+            batches, origins = zip(*pieces, strict=True)
+            self._emit_source(tick, source, concat(batches), np.concatenate(origins))
+        self._round(tick)
+        return self._close(tick)
+
+    def end(self, source: str) -> Tick:
+        """The end of a source, and with it of each stage that has no other left."""
+        tick, ended, sources_of = Tick(self.origins, self.origins + 1), self.ended | {source}, self.topology.sources_of
+        ending = [name for name in self.operators if source in sources_of[name] and sources_of[name] <= ended]
+        if not self.topology.has_feedback:
+            self._round(tick, ending)
+        else:
+            # What one stage flushes may come round to it again, so they flush one at a time until none has more.
+            for _ in range(self._max_rounds + len(ending)):
+                flushed = next((name for name in ending if self._end(tick, name)), None)
+                self._settle(tick)
+                if flushed is None or tick.stop:
+                    break
+            else:
+                error = RuntimeError(f"it still had more to emit after max_rounds={self._max_rounds} at the end of input")
+                tick.stop, tick.limit = Stop(str(flushed), Failure(tick.first, OWN, OWN, error)), tick.first
+        if not tick.stop:
+            self.ended = ended
+        return self._close(tick)
+
+    def _close(self, tick: Tick) -> Tick:
+        if tick.stop:
+            for outcomes in tick.outcomes.values():
+                outcomes[:] = [outcome.before(tick.limit) for outcome in outcomes]
+        self.origins = tick.limit
+        return tick
+
+    def _emit_source(self, tick: Tick, source: str, events: Events, origins: Refs) -> None:
+        self._keep(tick, source, [Outcome(events, origins.reshape(1, -1))])
+
+    def _settle(self, tick: Tick) -> None:
+        """Drain one origin's feedback."""
+        self._round(tick)
+        for _ in range(self._max_rounds):
+            if not tick.fed_back or tick.stop:
+                return
+            tick.queues, tick.fed_back = tick.fed_back, defaultdict(list)
+            self._round(tick)
+        while tick.fed_back and not tick.stop:
+            name, pieces = tick.fed_back.popitem()
+            inputs = Inputs.merge(pieces)
+            error = RuntimeError(f"its feedback had not drained after max_rounds={self._max_rounds} rounds")
+            failures = [failure_at(inputs.refs, index, error) for index in range(len(inputs))]
+            self._keep(tick, name, [Outcome(failures=failures)], inputs)
+
+    def _round(self, tick: Tick, ending: Sequence[str] = ()) -> None:
+        for name, operator in self.operators.items():
+            if pieces := tick.queues.pop(name, None):
+                inputs = Inputs.merge(pieces)
+                if tick.stop:
+                    inputs = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < tick.limit))
+                if len(inputs):
+                    self._keep(tick, name, operator.advance(inputs), inputs)
+            if name in ending:
+                self._end(tick, name)
+
+    def _end(self, tick: Tick, name: str) -> bool:
+        outcomes = [] if tick.stop else self.operators[name].end(tick.first)
+        self._keep(tick, name, outcomes)
+        return bool(outcomes)
+
+    def _keep(self, tick: Tick, name: str, outcomes: list[Outcome], inputs: Inputs | None = None) -> None:
+        if inputs is not None:
+            outcomes = outcomes or [Outcome()]
+            outcomes[0].received = inputs.refs
+        for outcome in outcomes:
+            tick.outcomes[name].append(outcome)
+            if outcome.failures:
+                self._fail(tick, name, outcome, inputs)
+            if outcome.events:
+                self._route(tick, name, outcome, outcome.events)
+
+    def _fail(self, tick: Tick, name: str, outcome: Outcome, inputs: Inputs | None) -> None:
+        if inputs is not None:  # A report shows the event as it arrived, whatever the handler did to it.
+            places = {ref: place for place, ref in enumerate(zip(*inputs.refs[EDGE:].tolist(), strict=True))}
+            found = {index: places[ref] for index, each in enumerate(outcome.failures) if (ref := each[1:3]) in places}
+            for index, event in zip(found, inputs.take(np.array(list(found.values()), np.int64)).fresh(), strict=True):
+                outcome.failures[index] = outcome.failures[index]._replace(event=event)
+        first = outcome.failures[0]
+        if not self.operators[name].keep_going and first.origin < tick.limit:
+            tick.stop, tick.limit = Stop(name, first), first.origin
+
+    def _route(self, tick: Tick, name: str, outcome: Outcome, events: Events) -> None:
+        first = self.emitted[name]
+        self.emitted[name] += len(events)
+        if not self._routes[name]:
+            return
+        own = np.empty((3, len(events)), np.int64)
+        own[ORIGIN], own[EDGE], own[SEQ] = outcome.lineage[ORIGIN], OWN, np.arange(first, first + len(events))
+        if unrouted := self._unrouted[name]:
+            outcome.dropped.append(("unrouted", own.take(events.select(unrouted), axis=1)))
+        for edge, selects, shares in self._routes[name]:
+            if selects:
+                chosen = events.select(list(edge.codec.events))
+                piece, refs = events.take(chosen).recast(edge.codec), own.take(chosen, axis=1)
+            else:
+                piece, refs = events.recast(edge.codec), own.copy()
+            if shares and piece.objects:
+                piece = Events(edge.codec, piece.array, edge.codec.copy(piece.objects))
+            refs[EDGE] = edge.index
+            if len(piece):
+                (tick.fed_back if edge.kind == FEEDBACK else tick.queues)[edge.stage].append((piece, refs))

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 import notebookflow as nf
 
-PATIENCE_S = 60  # Only a hung test waits this long.
+PATIENCE_S = 20  # Only a hung test waits this long.
 
 
 class Number(BaseModel):

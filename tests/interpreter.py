@@ -187,10 +187,13 @@ class _Join(_Stage):
         super().__init__(machine, node)
         self.table = {}
         self.held = []
-        catalog = self.plan.inputs(node.name)[0].start
+        catalog, *streams = (edge.start for edge in self.plan.inputs(node.name))
         self.handler = plans.join_handler(node, self.plan.nodes[catalog].emits)
-        # A second row for a key is an update in a live catalog, and a duplicate in a finite one.
-        self.is_finite = all(self.plan.nodes[name].style != "inbox" for name in self.plan.sources(catalog))
+        # A second row for a key is a duplicate in a finite table, and an update in any other catalog.
+        self.is_table = not any(
+            self.plan.nodes[name].style == "inbox" or any(name in self.plan.sources(stream) for stream in streams)
+            for name in self.plan.sources(catalog)
+        )
 
     def receive(self, event, edge, seq):
         if edge == 0:
@@ -208,7 +211,7 @@ class _Join(_Stage):
             self.drop(edge, seq, "unmatched")
 
     def write(self, row, seq):
-        if row.key in self.table and self.is_finite:
+        if row.key in self.table and self.is_table:
             self.drop(0, self.table[row.key][0], "duplicate")
         self.table[row.key] = seq, row
         held, self.held = self.held, []

@@ -105,8 +105,10 @@ class _Planner:
         abreast = [
             name
             for name in self.streams
-            if plan.sources(name) <= feeding and len(plan.nodes[name].emits) == 1 and not self.is_held_back(name)
+            if plan.sources(name) == feeding and len(plan.nodes[name].emits) == 1 and not self.is_held_back(name)
         ]
+        if len(parents) > 1:  # Beside another input, `catalog >> join` would only restate the catalog's edge.
+            abreast = [name for name in abreast if name not in parents]
         if abreast and rng.random() < 0.4:
             return rng.choice(abreast)
         if (how == "wait" or all(plan.nodes[name].style == "inbox" for name in feeding)) and rng.random() < 0.7:

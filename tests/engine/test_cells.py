@@ -92,10 +92,12 @@ def test_an_instance_of_the_old_class_can_be_sent(cell):
     assert cell(f"run.finish(){AMOUNTS}") == BALANCES
 
 
-def test_a_class_whose_fields_changed_does_not_match_its_old_self(cell):
+def test_a_class_whose_fields_changed_does_not_resume_its_old_journal(cell):
+    cell("run = flow.start(); run.step(); run.stop();")
     cell(CLASSES.replace("kind: Kind\n", "kind: Kind\n    note: str = ''\n"))
-    with pytest.raises(nf.WiringError, match=r"(?s)Entry.*note"):
-        cell(FLOW)
+    cell(FLOW)
+    with pytest.raises(nf.ResumeError, match=r"(?s)note.*fork"):
+        cell("flow.resume().step()")
 
 
 def test_starting_a_flow_whose_handler_was_redefined_warns(cell):

@@ -45,10 +45,13 @@ def test_catalogs_come_first_then_finite_sources_as_declared_then_live_ones():
     assert values(archive, "lookup") == [1, 1, 1, 2]
 
 
-def test_a_catalog_that_is_also_printed_loads_before_the_stream():
-    table = nf.source("table", Row, rows("a1"))
-    flow = nf.Flow("f", nf.source("rows", Row, rows("a")) >> lookup_in(table), table >> collector([], Row))
-    assert values(flow.run(), "lookup") == [1]
+def test_a_catalog_that_is_also_printed_must_be_declared_first_and_its_duplicates_count():
+    table = nf.source("table", Row, rows("a1 a2"))
+    joined, printed = nf.source("rows", Row, rows("a")) >> lookup_in(table), table >> collector([], Row)
+    with pytest.raises(nf.WiringError, match="Declare a path from 'table' first"):
+        nf.Flow("f", joined, printed)
+    archive = nf.Flow("f", printed, joined).run()
+    assert (values(archive, "lookup"), reasons(archive)) == ([2], ["duplicate"])
 
 
 def test_a_diamond_interleaves_by_origin_and_then_by_declared_edge():

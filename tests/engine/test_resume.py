@@ -51,6 +51,7 @@ def test_resume_reruns_no_transform_and_writes_no_earlier_file():
     assert first.manifest["resumed_by"] == second.manifest["run_id"]
 
 
+@pytest.mark.filterwarnings("ignore:.*has been resumed since")
 def test_an_archive_that_was_resumed_continues_from_its_newest_successor():
     delivered = []
     flow = counting_flow(numbers(9), delivered)
@@ -99,6 +100,7 @@ def test_a_changed_topology_is_refused():
     assert_refused(nf.Flow("f", source >> [out, collector([], name="extra")]), archive, "extra")
 
 
+@pytest.mark.filterwarnings("ignore:.*has been resumed since")
 def test_only_one_of_two_resumers_goes_ahead():
     flow = counting_flow(numbers(6))
     archive = stopped_after(2, flow)

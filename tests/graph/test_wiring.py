@@ -109,6 +109,16 @@ def test_a_waiting_join_may_have_a_catalog_that_fills_late():
     assert values(archive, "lookup") == [2]
 
 
+@pytest.mark.parametrize("is_live", [False, True])
+def test_joins_in_a_row_may_each_have_a_catalog_of_their_own(is_live):
+    feed = nf.inbox if is_live else lambda: numbers(2, 1)
+    stream, table = nf.source("stream", Number, feed()), nf.source("table", Number, feed())
+    run = nf.Flow("f", stream >> lookup_in(finite) >> lookup_in(table, name="again")).start()
+    for name in ("table", "stream") if is_live else ():
+        run.send(name, *numbers(2, 1))
+    assert values(run.finish(), "again") == [1, 2]
+
+
 def test_paths_are_values_and_a_stage_can_be_in_several_flows():
     head = finite >> first
     one, other = nf.Flow("one", head >> second), nf.Flow("other", head >> summed)

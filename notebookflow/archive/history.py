@@ -131,7 +131,8 @@ class History:
             self.counts[key] += change
         for source, position in record.get("positions", {}).items():
             self.positions.setdefault(source, []).append(Position(*position))
-        self.delivered.update(record.get("delivered", ()))
+        for sink, count in record.get("delivered", {}).items():
+            self.delivered[sink] = max(self.delivered.get(sink, 0), _natural(count))
         tip.length, tip.head = entry.end, entry.head
 
     def _take(self, kind: str, stage: str, count: int, time_us: int) -> None:
@@ -146,9 +147,9 @@ class History:
         elif kind == END:
             self.ended.add(stage)
 
-    def waiting(self) -> list[tuple[str, int]]:
-        """In order of arrival, each source and how many of its admitted events no tick has taken."""
-        taken, waiting = self.consumed.copy(), []
+    def waiting(self, consumed: Counter[str]) -> list[tuple[str, int]]:
+        """In order of arrival, each source and how many of its admitted events come after the `consumed` ones."""
+        taken, waiting = consumed.copy(), []
         for source, count in self.arrivals:
             if (left := count - min(count, taken[source])) > 0:
                 waiting.append((source, left))

@@ -124,7 +124,9 @@ class Cursor:
 def payload(codec: Codec, batches: Sequence[pa.RecordBatch]) -> Events:
     """The events in rows of a stage's journal, without their envelopes."""
     count = codec.type.num_fields
-    arrays = [pa.Array.from_buffers(codec.type, len(batch), [None], children=batch.columns[:count]) for batch in batches]
+    arrays = [
+        pa.Array.from_buffers(codec.type, len(batch), [None], children=batch.columns[:count]) for batch in batches
+    ]
     return Events(codec, arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays or [pa.nulls(0, codec.type)]))
 
 

@@ -73,7 +73,13 @@ class Writer:
         run_id = layout.new_run_id()
         folder = layout.runs_folder(journals) / run_id
         folder.mkdir()
-        manifest = {"run_id": run_id, "identity": run_id, "status": "running", "started": now(), "sealed": {}} | manifest
+        manifest = {
+            "run_id": run_id,
+            "identity": run_id,
+            "status": "running",
+            "started": now(),
+            "sealed": {},
+        } | manifest
         held = claim(folder)  # Before the manifest exists, so that nobody takes the run for one that crashed.
         try:
             write_manifest(folder, manifest)
@@ -112,12 +118,19 @@ class Writer:
             held.release()
             raise
 
-    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> None:
-        """Commit a tick. It is durable within a second."""
+    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record, passed_over: str | None = None) -> None:
+        """Commit a tick, to be durable within a second. The cursor of the sink `passed_over` moves on with it."""
         delivered = self.cursors.counts()
+        if passed_over:
+            delivered[passed_over] += 1
         self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
         self._recorded = delivered
         self.sync_soon()
+
+    def note(self, **facts: Any) -> None:
+        """Add to the manifest while the run goes on."""
+        self.manifest = self.manifest | facts
+        write_manifest(self.folder, self.manifest)
 
     def sync_soon(self) -> None:
         with self._timing:
@@ -157,7 +170,9 @@ class Writer:
                 for lane in self.lanes.values():
                     lane.finish()
                 files = {name: length for lane in self.lanes.values() for name, length in lane.files().items()}
-                sealed = seal({name: lane.tip for name, lane in self.lanes.items()}, self.manifest.get("files", {}) | files)
+                sealed = seal(
+                    {name: lane.tip for name, lane in self.lanes.items()}, self.manifest.get("files", {}) | files
+                )
             except OSError:
                 sealed = self._salvage(status)
             self.manifest |= sealed | {"status": status, "ended": now(), "delivered": self.cursors.counts()} | more
@@ -170,7 +185,7 @@ class Writer:
         """After an interrupt in mid-commit, seal what a resume would find. A failed sync leaves nothing to trust."""
         interrupted = [lane for lane in self.lanes.values() if lane.broken and not isinstance(lane.broken, OSError)]
         if not interrupted or status == "completed":
-            raise  # noqa: PLE0704 - The caller is handling the error.
+            raise
         for lane in self.lanes.values():
             lane.close()
         history = History(self.folder, self.manifest)

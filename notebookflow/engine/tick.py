@@ -124,7 +124,9 @@ class Machine:
                 if flushed is None or tick.stop:
                     break
             else:
-                error = RuntimeError(f"it still had more to emit after max_rounds={self._max_rounds} at the end of input")
+                error = RuntimeError(
+                    f"it still had more to emit after max_rounds={self._max_rounds} at the end of input"
+                )
                 tick.stop, tick.limit = Stop(str(flushed), Failure(tick.first, OWN, OWN, error)), tick.first
         if not tick.stop:
             self.ended = ended

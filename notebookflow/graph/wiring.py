@@ -98,7 +98,10 @@ def _check_catalog_fills(topology: Topology, join: Join) -> None:
     elif starts < last and not catalog & turn.keys():
         cause, cure = f"it is live, and the finite {first!r} is read before live sources", "Give"
     elif not held and any(turn.get(name, last) >= starts for name in fed(ends_late(join.catalog.name))):
-        cause, cure = f"it emits at the end of its input, after {first!r} has begun", "Use emit=nf.always there, or give"
+        cause, cure = (
+            f"it emits at the end of its input, after {first!r} has begun",
+            "Use emit=nf.always there, or give",
+        )
     else:
         return
     raise WiringError(

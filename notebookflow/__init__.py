@@ -1,0 +1,88 @@
+"""Durable event processing from a notebook: typed flows that step, run, replay and resume over on-disk journals."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from notebookflow.archive.archive import Archive
+from notebookflow.engine.flow import Flow
+from notebookflow.engine.observers import Observer
+from notebookflow.engine.run import Run
+from notebookflow.engine.step import Step
+from notebookflow.errors import (
+    ArchiveError,
+    CapacityExceeded,
+    FlowError,
+    FlowWarning,
+    HandlerError,
+    InvalidInput,
+    ResumeError,
+    WiringError,
+)
+from notebookflow.graph.declare import console, join, sink, source, stateful, transform
+from notebookflow.graph.feeds import inbox
+from notebookflow.graph.stages import Delivery, Stage
+from notebookflow.graph.triggers import always, every, on_eof
+from notebookflow.version import __version__
+
+if TYPE_CHECKING:
+    from notebookflow.archive.diff import Diff
+    from notebookflow.archive.runs import runs
+    from notebookflow.viz.topology import draw
+
+# Loaded on first use, so that importing the package loads no pandas, widget or server module.
+_LAZY = {
+    "Diff": "archive.diff",
+    "draw": "viz.topology",
+    "runs": "archive.runs",
+}
+
+__all__ = [
+    "Archive",
+    "ArchiveError",
+    "CapacityExceeded",
+    "Delivery",
+    "Diff",
+    "Flow",
+    "FlowError",
+    "FlowWarning",
+    "HandlerError",
+    "InvalidInput",
+    "Observer",
+    "ResumeError",
+    "Run",
+    "Stage",
+    "Step",
+    "WiringError",
+    "__version__",
+    "always",
+    "console",
+    "draw",
+    "every",
+    "inbox",
+    "join",
+    "on_eof",
+    "runs",
+    "sink",
+    "source",
+    "stateful",
+    "transform",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'notebookflow' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"notebookflow.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "IPython" in sys.modules:
+    from notebookflow.viz.formatters import register
+
+    register()

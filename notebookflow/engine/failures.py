@@ -1,0 +1,70 @@
+"""A failure as the user meets it: an exception led by their own frames, a row of `errors()`, a line of the manifest."""
+
+from __future__ import annotations
+
+import reprlib
+import traceback
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from notebookflow.engine.batches import Failure
+from notebookflow.errors import FlowError, HandlerError, InvalidInput
+from notebookflow.events import tagged
+from notebookflow.events.tagged import Unstorable
+
+MESSAGE_CHARACTERS_MAX = 20_000
+_PACKAGE = str(Path(__file__).parent.parent)
+_brief = reprlib.Repr()
+_brief.maxother = 300
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return frames
+
+
+def _storable(text: str) -> str:
+    return text[-MESSAGE_CHARACTERS_MAX:].encode(errors="backslashreplace").decode()
+
+
+def traceback_text(error: BaseException) -> str:
+    frames = _users_frames(error)
+    return _storable("".join(traceback.format_exception(type(error), error, frames, chain=frames is not None)))
+
+
+def event_text(event: Any) -> str | None:
+    """The event as tagged JSON or, if it has no exact form, its repr."""
+    try:
+        return None if event is None else tagged.dumps(event, None).encode(errors="backslashreplace").decode()
+    except Unstorable:
+        return tagged.dumps(_storable(repr(event)), None)
+
+
+def details(failure: Failure) -> dict[str, Any]:
+    error = failure.error
+    return {
+        "error": type(error).__name__,
+        "message": _storable(str(error)),
+        "traceback": traceback_text(error),
+        "event": event_text(failure.event),
+    }
+
+
+def as_error(stage: str, failure: Failure, advice: str) -> FlowError:
+    cause = failure.error
+    if isinstance(cause, InvalidInput) and _users_frames(cause) is None:
+        return InvalidInput(f"{cause} {advice}".strip(), cause.problems)
+    what = f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, Unstorable):
+        what = f"what it returned cannot be journaled: {cause}"
+    on = "" if failure.event is None else f" on {_brief.repr(failure.event)}"
+    origin = None if failure.origin < 0 else failure.origin
+    at = "" if origin is None else f" (origin {origin})"
+    error = HandlerError(
+        f"{stage!r} failed{on}{at}: {what}\n{advice}".strip(), stage, failure.event, origin, traceback_text(cause)
+    )
+    error.__cause__ = cause.with_traceback(_users_frames(cause))
+    return error

@@ -1,0 +1,176 @@
+"""One feed, read as validated batches, and put back where a recorded run left it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from notebookflow.archive.history import Position
+from notebookflow.archive.journal import Cursor, Journal, payload
+from notebookflow.engine.batches import OWN, Failure
+from notebookflow.engine.comparing import first_mismatch, refusal
+from notebookflow.errors import Problem
+from notebookflow.events.codec import Events
+from notebookflow.events.validation import Validator, invalid_input
+from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader
+
+SKIP_ROWS = 4096
+
+
+class Piece(NamedTuple):
+    """Consecutive events of one source."""
+
+    source: str
+    events: Events
+    envelope: Mapping[str, pa.Array] | None = None  # None once they are in the source's journal.
+    position: Position | None = None  # The feed's, after the last of them.
+
+    def split(self, count: int) -> tuple[Piece, Piece | None]:
+        size = len(self.events)
+        if count >= size:
+            return self, None
+        return self._part(0, count)._replace(position=None), self._part(count, size)
+
+    def _part(self, start: int, stop: int) -> Piece:
+        envelope = self.envelope and {name: column[start:stop] for name, column in self.envelope.items()}
+        return Piece(self.source, self.events.slice(start, stop), envelope, self.position)
+
+
+class Fault(NamedTuple):
+    """An invalid row, which may be recorded and passed over; or the feed's own failure, which ends the reading."""
+
+    source: str
+    failure: Failure
+    is_row: bool
+
+
+class End(NamedTuple):
+    source: str
+
+
+class Feeder:
+    def __init__(self, source: str, feed: Feed, validator: Validator, identity: str) -> None:
+        self.source = source
+        self.feed = feed
+        self._validator = validator
+        self._context = FeedContext(source, identity, validator)
+        self.reader: Reader | None = None
+        self.in_chunk = False
+        self.recorded: Position | None = None  # The last position that is in the journal.
+        self._limit = 1
+        self._rows = 0
+        self._rejected = 0
+        self._already_rejected = 0
+        self._rest: Piece | None = None
+        self._items = self._read()
+
+    def take(self, limit: int) -> Piece | Fault | End:
+        """What comes next: at most `limit` events, and perhaps none."""
+        self._limit = limit
+        item = self._rest or next(self._items, None) or End(self.source)
+        if isinstance(item, Piece):
+            item, self._rest = item.split(limit)
+        return item
+
+    def close(self) -> None:
+        if self.reader:
+            reader, self.reader = self.reader, None
+            reader.close()
+
+    def reposition(self, journal: Journal, rows: int, start: Position, rejected: int, trusted: int) -> None:
+        """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has."""
+        codec, context = self._validator.codec, self._context
+        last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
+        self._context = FeedContext(context.source, context.identity, context.validator, start.token, last[0])
+        if not self.feed.rereads:
+            self._rows = rows
+            return
+        self._rows, self._rejected, self._already_rejected = start.rows, start.rejected, rejected
+        seq, recorded = start.rows, Cursor(journal, max(start.rows, trusted))
+        while seq < rows:
+            item = self.take(min(SKIP_ROWS, (trusted if seq < trusted else rows) - seq))
+            if isinstance(item, End):
+                if trusted < rows:
+                    raise refusal(f"{self.source!r} now ends after {seq} events, but {rows} were recorded")
+                return
+            if isinstance(item, Fault):
+                if not item.is_row or seq >= trusted:
+                    raise refusal(f"{self.source!r} cannot be read again: {item.failure.error}") from item.failure.error
+                continue
+            if seq >= trusted:
+                before = payload(codec, recorded.read(len(item.events)))
+                if found := first_mismatch(before, item.events, seq, ignore_generated=True):
+                    raise refusal(f"the input of {self.source!r} has changed: {found}")
+            seq += len(item.events)
+
+    def _read(self) -> Iterator[Piece | Fault]:
+        try:
+            self.reader = reader = self.feed.open(self._context)
+            while (chunk := reader.read(self._limit)) is not None:
+                self.in_chunk = True
+                yield from self._validated(chunk)
+                self.in_chunk = False
+                yield Piece(self.source, self._nothing(), {}, self._position(chunk))
+        except Exception as error:
+            self.in_chunk = False
+            while True:  # A feed that raises never counts as ended.
+                yield Fault(self.source, Failure(OWN, OWN, OWN, error), is_row=False)
+
+    def _nothing(self) -> Events:
+        return Events(self._validator.codec, pa.nulls(0, self._validator.codec.type), [])
+
+    def _position(self, chunk: Chunk) -> Position | None:
+        return None if chunk.position is None else Position(chunk.position, self._rows, self._rejected)
+
+    def _validated(self, chunk: Chunk) -> Iterator[Piece | Fault]:
+        size = len(chunk.items) if isinstance(chunk.items, Events | list | tuple) else None
+        offset = 0
+        for events, problems, item in self._batches(chunk.items):
+            if count := len(events):
+                envelope = {name: column[offset : offset + count] for name, column in chunk.envelope.items()}
+                offset, self._rows = offset + count, self._rows + count
+                yield Piece(self.source, events, envelope, self._position(chunk) if offset == size else None)
+            if problems:
+                row = self._rows + self._rejected
+                place = chunk.place(offset) if chunk.place else f"row {row}"
+                offset, self._rejected = offset + 1, self._rejected + 1
+                if self._rejected > self._already_rejected:
+                    error = invalid_input(f"{self.source!r}, {place}", [each._replace(row=row) for each in problems])
+                    yield Fault(self.source, Failure(OWN, OWN, OWN, error, item), is_row=True)
+
+    def _batches(self, items: Any) -> Iterator[tuple[Events, Sequence[Problem], Any]]:
+        """Runs of valid events, each with the invalid item that ended it, if one did."""
+        if isinstance(items, Events):
+            yield items, (), None
+        elif isinstance(items, list | tuple):
+            start = 0
+            while start < len(items):
+                events, problems = self._validator.prefix(items[start : start + self._limit])
+                start += len(events) + bool(problems)
+                yield events, problems, items[start - 1]
+        else:
+            yield from self._pulled(iter(items))
+
+    def _pulled(self, items: Iterator[Any]) -> Iterator[tuple[Events, Sequence[Problem], Any]]:
+        while True:
+            objects: list[Any] = []
+            wanted, problems, error = self._limit, list[Problem](), None
+            invalid: list[Any] = []
+            try:
+                problems = self._validator.fill(objects, islice(items, wanted), invalid)
+            except Exception as raised:  # What it yielded before it raised still counts.
+                error = raised
+            is_last = len(objects) < wanted and not problems
+            while objects:
+                events, unstorable = self._validator.store(objects)
+                objects, refused = objects[len(events) + 1 :], objects[len(events) : len(events) + 1]
+                yield events, unstorable, refused[0] if refused else None
+            if error:
+                raise error
+            if problems:
+                yield self._nothing(), problems, invalid[0]
+            if is_last:
+                return

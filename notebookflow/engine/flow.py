@@ -1,0 +1,193 @@
+"""A flow is an immutable value: stages, the edges between them, and where its runs are kept."""
+
+from __future__ import annotations
+
+import copy
+import os
+import platform
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pydantic
+
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.layout import default_journals
+from notebookflow.archive.manifest import Manifest
+from notebookflow.archive.writer import Writer
+from notebookflow.engine import continuing
+from notebookflow.engine.run import Run
+from notebookflow.engine.runner import Runner, log
+from notebookflow.engine.script import consumed_before
+from notebookflow.errors import InvalidInput, WiringError
+from notebookflow.graph import wiring
+from notebookflow.graph.definitions import warn_of_redefined
+from notebookflow.graph.feeds import Feed
+from notebookflow.graph.paths import Wire, as_path
+from notebookflow.graph.stages import OnError, Stage, check_choice, check_name
+from notebookflow.graph.topology import Topology, gather
+from notebookflow.graph.triggers import positive
+from notebookflow.version import __version__
+
+if TYPE_CHECKING:
+    from notebookflow.archive.diff import Diff
+
+BATCH_EVENTS_MAX = 2048
+FEEDBACK_ROUNDS_MAX = 1000
+
+ArchiveLike = Archive | Run | str | os.PathLike[str] | None
+
+
+class Flow:
+    """Paths of stages under a name. The wiring is checked here, before anything runs.
+
+    >>> import notebookflow as nf
+    >>> from dataclasses import make_dataclass
+    >>> Reading = make_dataclass("Reading", [("value", int)])
+    >>> readings = nf.source("readings", Reading, [{"value": 7}])
+    >>> nf.Flow("demo", readings >> nf.console("show", Reading)).run().status
+    Reading(value=7)
+    'completed'
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *paths: Wire | list[Wire],
+        journals: str | os.PathLike[str] | None = None,
+        on_error: OnError = "stop",
+        max_batch: int = BATCH_EVENTS_MAX,
+        max_rounds: int = FEEDBACK_ROUNDS_MAX,
+    ) -> None:
+        check_name("flow", name)
+        check_choice("on_error", on_error, "stop", "record")
+        if not paths:
+            raise WiringError(f"Flow {name!r} has no stages. Give it a path, such as `source >> transform`.")
+        whole = as_path(paths)
+        self.name = name
+        self.journals = Path(default_journals(name) if journals is None else journals).expanduser().absolute()
+        self.on_error = on_error
+        self.max_batch = positive("max_batch=", max_batch)
+        self.max_rounds = positive("max_rounds=", max_rounds)
+        self.topology = wiring.check(Topology(gather(whole.stages), whole.links))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "topology" in vars(self):
+            raise AttributeError("A flow cannot be changed. Build another, or use flow.replace(stage).")
+        super().__setattr__(name, value)
+
+    def changed(self, **changes: Any) -> Flow:
+        """The same flow with other settings."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """By name, in topological order."""
+        return dict(self.topology.stages)
+
+    def replace(self, *stages: Stage) -> Flow:
+        """A flow with the stage of each of these names swapped."""
+        declared = self.topology.declared.copy()
+        for stage in as_path(stages).stages:
+            if stage.name not in declared:
+                raise WiringError(f"Flow {self.name!r} has no stage {stage.name!r}. It has {', '.join(declared)}.")
+            declared[stage.name] = stage
+        return self.changed(topology=wiring.check(Topology(gather(declared.values()), self.topology.links)))
+
+    def describe(self) -> Manifest:
+        """Its stages and edges as plain data, as a run's manifest has them."""
+        return {"flow": self.name} | self.topology.describe()
+
+    def run(self) -> Archive:
+        """Run to the end. Inboxes end at once; a live feed is read until it ends or the run is interrupted."""
+        return self._start(self._today()).drain(wait_for_feeds=True)
+
+    def start(self) -> Run:
+        """A paused run."""
+        return self._start(self._today())
+
+    def replay(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
+        """A paused run of today's code on the archive's first `upto` source events. Sinks need `deliver=True`."""
+        return self._replay(self._today(), self._archive(archive), upto, deliver)
+
+    def verify(self, archive: ArchiveLike = None) -> Diff:
+        """Replay, then diff: does today's code give what the archive has?"""
+        original = self._archive(archive)
+        return original.diff(self._replay(self._today(), original, None, deliver=False).finish())
+
+    def fork(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
+        """A paused run that replays the archive with today's code, and then goes live under a new identity."""
+        topology, original = self._today(), self._archive(archive)
+        fork = continuing.replayed_part(topology, original, upto, goes_live=True) | {"deliver": deliver}
+        fork["rows"] = consumed_before(original.history(), fork["origins"])
+        runner = self._runner(topology, {"fork": fork}, self._policy_of(original))
+        runner.catch_up = continuing.catch_up
+        return Run(self, runner)
+
+    def resume(self, archive: ArchiveLike = None, on_error: OnError | None = None) -> Run:
+        """A paused continuation of a run that was stopped, failed or crashed. It catches up when first used."""
+        check_choice("on_error", on_error, None, "stop", "record")
+        topology = self._today()
+        writer = continuing.succeed(topology, self._archive(archive), self._manifest(topology))
+        runner = Runner(topology, writer, self.max_batch, self.max_rounds, on_error or self.on_error)
+        runner.catch_up = continuing.catch_up
+        return Run(self, runner)
+
+    def _today(self) -> Topology:
+        """The topology with each class as it is now defined."""
+        topology = self.topology
+        warn_of_redefined(self.name, topology.stages.values())
+        if sketches := [name for name, stage in topology.stages.items() if stage.is_placeholder]:
+            log.warning("Flow %r has placeholders, which emit nothing: %s.", self.name, ", ".join(sketches))
+        return (
+            wiring.check(Topology(topology.declared, topology.links))
+            if topology.definitions.have_changed()
+            else topology
+        )
+
+    def _archive(self, archive: ArchiveLike) -> Archive:
+        if archive is None:
+            return continuing.newest(self.journals, self.name)
+        return (
+            archive.archive
+            if isinstance(archive, Run)
+            else archive
+            if isinstance(archive, Archive)
+            else Archive(archive)
+        )
+
+    def _policy_of(self, archive: Archive) -> OnError:
+        """A run that went past failures is replayed the same way."""
+        return "record" if archive.manifest.get("records_errors") else self.on_error
+
+    def _manifest(self, topology: Topology) -> Manifest:
+        versions = {
+            "notebookflow": __version__,
+            "python": platform.python_version(),
+            "pydantic": pydantic.VERSION,
+            "pyarrow": pa.__version__,
+        }
+        return {"flow": self.name, "versions": versions} | topology.describe()
+
+    def _runner(self, topology: Topology, more: Manifest, on_error: OnError) -> Runner:
+        writer = Writer.create(self.journals, self._manifest(topology) | more)
+        return Runner(topology, writer, self.max_batch, self.max_rounds, on_error)
+
+    def _start(self, topology: Topology) -> Run:
+        for name, source in topology.sources.items():
+            if isinstance(source.feed, Feed) and (cause := source.feed.unavailable()):
+                raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
+        return Run(self, self._runner(topology, {}, self.on_error))
+
+    def _replay(self, topology: Topology, original: Archive, upto: int | None, deliver: bool) -> Run:
+        replay = continuing.replayed_part(topology, original, upto, goes_live=False) | {"deliver": deliver}
+        runner = self._runner(topology, {"replay": replay}, self._policy_of(original))
+        continuing.replay(runner, original.history())
+        return Run(self, runner)
+
+    def __repr__(self) -> str:
+        edges = [edge for edges in self.topology.inputs.values() for edge in edges]
+        arrows = [f"{e.stage} << {e.upstream}" if e.kind == "feedback" else f"{e.upstream} >> {e.stage}" for e in edges]
+        return f"<Flow {self.name!r}: {', '.join(arrows or self.topology.stages)}>"

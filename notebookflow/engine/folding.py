@@ -1,0 +1,224 @@
+"""The stateful operator. Each key has a slot, numbered as keys are first seen; lineage names slots, not keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import length_hint
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from notebookflow.engine.batches import (
+    EDGE,
+    ORIGIN,
+    OWN,
+    SEQ,
+    Failure,
+    Inputs,
+    Operator,
+    Outcome,
+    Refs,
+    failure_at,
+    with_link,
+)
+from notebookflow.engine.emission import Emitter, Errors
+from notebookflow.events.codec import Codec
+from notebookflow.events.records import Current, copy_value
+from notebookflow.graph.handlers import Handler
+from notebookflow.graph.stages import NO_INITIAL, Stateful
+from notebookflow.graph.triggers import always, on_eof
+
+UNSEEN: Any = object()
+_EDGES_MAX = 1 << 16  # An input is remembered as one number: seq * _EDGES_MAX + edge.
+
+
+class Slots(dict[Any, int]):
+    def __init__(self) -> None:
+        self.keys_: list[Any] = []
+        self.states: list[Any] = []
+
+    def __missing__(self, key: Any) -> int:
+        slot = self[key] = len(self.states)
+        self.keys_.append(key)
+        self.states.append(UNSEEN)
+        return slot
+
+    def forget_from(self, slot: int) -> None:
+        for key in self.keys_[slot:]:
+            del self[key]
+        del self.keys_[slot:], self.states[slot:]
+
+
+class Folding(Operator):
+    def __init__(self, stage: Stateful, codec: Codec, current: Current) -> None:
+        self._stage = stage
+        self._emitter = Emitter(codec, stage.returns)
+        self._initial = stage.initial if stage.initial is NO_INITIAL else copy_value(stage.initial, {}, current)
+        self._output = self._emitter.listing(_output_of(stage))
+        self._slots = Slots()
+        self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
+        self._count = 0
+
+    def state(self) -> Any:
+        slots = self._slots
+        if self._stage.key:
+            return copy_value(dict(zip(slots.keys_, slots.states, strict=True)), {})
+        return copy_value(slots.states[0] if slots else None if self._initial is NO_INITIAL else self._initial, {})
+
+    def _seed(self, event: Any) -> Any:
+        if self._stage.initial_from:
+            # Copied both ways: the event is about to be folded, and the result may be shared with other keys.
+            return copy_value(self._stage.initial_from.function(copy_value(event)), {})
+        return copy_value(self._initial, {})
+
+    def advance(self, inputs: Inputs) -> list[Outcome]:
+        if not self.keep_going:
+            return [self._fold(inputs.objects(), inputs.refs, None)[0]]
+        # A handler may have half changed its state when it fails. So the states of a stretch of inputs are saved,
+        # and after a failure restored, and the inputs before the failure are folded again.
+        outcomes, start, size, events = [], 0, len(inputs), inputs.objects()
+        while start < len(inputs):
+            stop, undo = min(len(inputs), start + size), list[Callable[[], None]]()
+            outcome, failed = self._fold(events[start:stop], inputs.refs[:, start:stop], undo)
+            if failed is None:
+                outcomes.append(outcome)
+                start, size = stop, size * 2
+                continue
+            undo[0]()
+            again = inputs.take(np.arange(start, stop))
+            events[start:stop] = again.fresh()
+            if failed:
+                size = failed
+            else:
+                outcomes.append(Outcome(failures=outcome.failures))
+                start, size = start + 1, 1
+        return outcomes
+
+    def _save(self, slots: list[int], known: int) -> Callable[[], None]:
+        states, count = self._slots.states, self._count
+        saved = {slot: copy_value(states[slot], {}) for slot in set(slots) if slot < known}
+        changed = self._changed if self._stage.emit == on_eof else self._changed.copy()
+
+        def restore() -> None:
+            self._slots.forget_from(known)
+            self._changed, self._count = changed, count
+            for slot, state in saved.items():
+                states[slot] = state
+
+        return restore
+
+    def _fold(self, events: list[Any], refs: Refs, undo: list[Callable[[], None]] | None) -> tuple[Outcome, int | None]:
+        """Fold up to the first failure, and give its position too."""
+        stage, known = self._stage, len(self._slots)
+        errors: Errors = {}
+        slots: list[int] = []
+        try:
+            slots += (
+                map(self._slots.__getitem__, map(stage.key.of, events))
+                if stage.key
+                else [self._slots[None]] * len(events)
+            )
+        except Exception as error:
+            errors[len(slots)] = error
+        if undo is not None:
+            undo.append(self._save(slots, known))
+        folded = with_link(refs[:, : len(slots)], np.fromiter(slots, np.int64, len(slots)))
+        names = [] if stage.emit == always else (refs[SEQ] * _EDGES_MAX + refs[EDGE]).tolist()
+        results: list[Any] = []
+        due: list[
+            tuple[int, int, int]
+        ] = []  # For each result of a trigger: the input's position, a slot, its last input.
+        self._loop(events, slots, names, results, due, errors)
+
+        lineage = folded
+        if due:
+            places, due_slots, parents = np.array(due[: len(results)], np.int64).reshape(-1, 3).T
+            lineage = _lineage(refs[ORIGIN, places], parents, due_slots)
+        refused: Errors = {}
+        emitted, makers = self._emitter.pack(results, refused)
+        errors |= {due[index][0] if due else index: error for index, error in refused.items()}
+        lineage = lineage[:, : len(results)] if makers is None else lineage.take(makers, axis=1)
+        failed = min(errors, default=None)
+        if failed is None and stage.emit == on_eof:
+            self._changed.update(zip(slots, names, strict=True))
+        failures = [] if failed is None else [failure_at(refs, failed, errors[failed], events[failed])]
+        return Outcome(emitted, lineage, folded, [], failures, folded), failed
+
+    def _loop(
+        self, events: list[Any], slots: list[int], names: list[int], results: list[Any], due: list[Any], errors: Errors
+    ) -> None:
+        stage, states, keys = self._stage, self._slots.states, self._slots.keys_
+        handler, output, alone, append = (
+            stage.handler.function,
+            self._output,
+            self._emitter.result_alone,
+            results.append,
+        )
+        in_place, may_be_none = stage.results == [type(None)], type(None) in stage.results
+        each, triggered = stage.emit == always, stage.emit not in (always, on_eof)
+        pending = iter(slots)
+        try:
+            for slot, event in zip(pending, events, strict=False):
+                state = states[slot]
+                if state is UNSEEN:
+                    state = states[slot] = self._seed(event)
+                if in_place:
+                    if handler(state, event) is not None:
+                        raise TypeError("it is annotated `-> None`, to change its state in place, but returned a value")
+                else:
+                    state = states[slot] = handler(state, event)
+                    if state is None and not may_be_none:
+                        raise TypeError(
+                            "it returned None. Return the state, or annotate `-> None` to change it in place"
+                        )
+                if each:
+                    result = output(keys[slot], state)
+                    append(copy_value(result) if getrefcount(result) > alone else result)
+                elif triggered:
+                    place = len(slots) - length_hint(pending) - 1
+                    self._changed[slot] = names[place]
+                    for ready in self._ready(slot, event):
+                        due.append((place, ready, self._changed.pop(ready)))
+                        append(self._snapshot(ready))
+        except Exception as error:
+            errors[len(slots) - length_hint(pending) - 1] = error
+
+    def _ready(self, slot: int, event: Any) -> list[int]:
+        emit = self._stage.emit
+        if isinstance(emit, Handler):
+            return [slot] if emit.function(self._slots.states[slot], event) else []
+        self._count += 1
+        return [] if self._count % emit.count else list(self._changed)
+
+    def _snapshot(self, slot: int) -> Any:
+        result = self._output(self._slots.keys_[slot], self._slots.states[slot])
+        return copy_value(result) if getrefcount(result) > self._emitter.result_alone else result
+
+    def end(self, origin: int) -> list[Outcome]:
+        if not self._slots and not self._stage.key and self._initial is not NO_INITIAL:
+            self._slots.states[self._slots[None]] = self._seed(None)
+            self._changed[0] = -_EDGES_MAX
+        changed, self._changed = self._changed, {}
+        if not changed:
+            return []
+        results, errors = self._emitter.call(self._snapshot, [list(changed)], keep_going=True)
+        emitted, makers = self._emitter.pack(results, errors)
+        lineage = _lineage(origin, np.array(list(changed.values())), list(changed))
+        failures = [Failure(origin, OWN, OWN, errors[index]) for index in sorted(errors)]
+        return [Outcome(emitted, lineage if makers is None else lineage.take(makers, axis=1), failures=failures)]
+
+
+def _lineage(origins: Any, parents: Any, slots: Any) -> Refs:
+    lineage = np.empty((4, len(parents)), np.int64)
+    lineage[ORIGIN], lineage[-1] = origins, slots
+    lineage[SEQ], lineage[EDGE] = np.divmod(parents, _EDGES_MAX)
+    return lineage
+
+
+def _output_of(stage: Stateful) -> Callable[[Any, Any], Any]:
+    """The stage's output as a function of key and state, whichever of them it takes."""
+    if stage.output is None:
+        return lambda key, state: state
+    function = stage.output.function
+    return function if stage.key else lambda key, state: function(state)

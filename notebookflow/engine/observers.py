@@ -1,0 +1,46 @@
+"""Watching a run. An observer is called on whichever thread is running it, so it should only take note."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from notebookflow.engine.step import Step
+
+PROGRESS_DELAY_SECONDS = 1.0
+
+
+class Observer:
+    shows_console = False  # If so, console sinks do not print as well.
+
+    def on_step(self, step: Step) -> None:
+        """A tick has been committed."""
+
+    def on_status(self) -> None:
+        """The run's status has changed."""
+
+    def on_console(self, stage: str, text: str) -> None:
+        """A console sink has something to show."""
+
+
+class Progress(Observer):
+    """A bar for a run that takes a while, in a notebook or a terminal. In a pipe it is silent."""
+
+    def __init__(self, name: str, total: int | None, done: int) -> None:
+        self._settings: dict[str, Any] = {"desc": name, "total": total, "unit": " events", "unit_scale": True}
+        self._done = done
+        self._due = time.monotonic() + PROGRESS_DELAY_SECONDS
+        self._bar: Any = None
+
+    def on_step(self, step: Step) -> None:
+        self._done += step.events
+        if self._bar is not None:
+            self._bar.update(step.events)
+        elif time.monotonic() > self._due:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(initial=self._done, disable=None, **self._settings)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

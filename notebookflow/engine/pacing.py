@@ -1,0 +1,39 @@
+"""How much a tick takes on. Batches grow while they are quick, so a slow handler still commits and pauses promptly."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+TICK_SECONDS_MAX = 0.1
+GROWTH_MAX = 16
+COLLECTED_BATCH_MAX = 64
+
+
+class Pace:
+    def __init__(self, max_batch: int) -> None:
+        self._max_batch = max_batch
+        self.size = 1
+
+    def observe(self, events: int, seconds: float) -> None:
+        fitting = int(events * TICK_SECONDS_MAX / max(seconds, 1e-6))
+        if events >= self.size or seconds > TICK_SECONDS_MAX:
+            self.size = max(1, min(fitting, self.size * GROWTH_MAX, self._max_batch))
+
+    def reset(self) -> None:
+        """Another source begins, and its events may take other paths."""
+        self.size = 1
+
+
+@contextmanager
+def collector_paused(pause: bool) -> Iterator[None]:
+    """A batch of young events makes the cyclic collector run again and again, and find nothing."""
+    pause = pause and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pause:
+            gc.enable()

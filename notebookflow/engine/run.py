@@ -1,0 +1,292 @@
+"""A run, as its user drives it. Every method is safe from any thread."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.layout import REASONS
+from notebookflow.engine.admission import sender
+from notebookflow.engine.feeding import Piece
+from notebookflow.engine.lifecycle import Signal, Status
+from notebookflow.engine.observers import Observer, Progress
+from notebookflow.engine.refolding import refold
+from notebookflow.engine.runner import Runner, log
+from notebookflow.engine.step import Step, stage_named
+from notebookflow.errors import FlowError, InvalidInput
+from notebookflow.events.tables import is_dataframe, rows_of, with_named_index
+from notebookflow.events.validation import invalid_input, validator_for
+from notebookflow.graph.feeds import Inbox
+from notebookflow.graph.stages import Join, Stateful
+
+if TYPE_CHECKING:
+    from notebookflow.engine.flow import Flow
+
+ALL = sys.maxsize
+SLOW_TICKS_PER_SECOND = 20
+POLL_SECONDS = 0.05
+
+
+class Run:
+    """Made by `flow.start()`, `replay`, `resume` and `fork`. It begins paused."""
+
+    def __init__(self, flow: Flow, runner: Runner) -> None:
+        self.flow = flow
+        self.runner = runner
+        self.archive = Archive(runner.writer.folder)
+        self._rate: float | None = None
+        self._player: threading.Thread | None = None
+        self._failure_was_raised = False
+        weakref.finalize(self, _abandon, runner, os.getpid())
+
+    @property
+    def status(self) -> str:
+        """`paused`, `playing`, `catching_up`, `completed`, `cancelled` or `failed`."""
+        return str(Status.CATCHING_UP if self.runner.is_catching_up and self.runner.is_open else self.runner.status)
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that stopped the run, if one did."""
+        return self.runner.failure
+
+    @property
+    def changed_handlers(self) -> list[str]:
+        """In a resume, the stages whose code is not what it was."""
+        return list(self.runner.writer.manifest.get("resume", {}).get("changed_handlers", []))
+
+    def step(self, n: int = 1) -> Step:
+        """Take up to `n` source events through the whole flow, pausing first. It never waits for live input."""
+        if type(n) is not int or n < 0:
+            raise ValueError(f"step takes a whole number of events, not {n!r}.")
+        self._hold()
+        total = Step(self.runner.topology)
+        while total.events < n and (step := self._advance(n - total.events)) is not None:
+            total.add(step)
+        total.done = self.runner.status == Status.COMPLETED
+        return total
+
+    def until(self, stage: str, predicate: Callable[[Any], object] | None = None) -> Step:
+        """Step until `stage` emits a match, and give that step; or an empty one, if the input runs out first."""
+        name = stage_named(self.runner.topology.stages, stage)
+        while step := self.step():
+            if any(map(predicate, step[name])) if predicate else step.count(name):
+                break
+        return step
+
+    def play(self, rate: float | None = None) -> Self:
+        """Run in the background: at full speed, or at `rate` source events a second."""
+        if rate is not None and not rate > 0:
+            raise ValueError(f"rate= is a number of events a second above 0, not {rate!r}.")
+        self._check_usable()
+        self._rate = rate
+        self.runner.signal(Signal.PLAY)
+        with self.runner.changed:
+            if self._player is None and self.runner.is_open:
+                self._player = threading.Thread(target=self._play, name="notebookflow-play", daemon=True)
+                self._player.start()
+        return self
+
+    def _play(self) -> None:
+        runner = self.runner
+        try:
+            while True:
+                with runner.changed:
+                    runner.changed.wait_for(lambda: runner.status != Status.PLAYING or self._has_work())
+                    if runner.status != Status.PLAYING:
+                        self._player = None
+                        return
+                rate = self._rate
+                with runner.turn():
+                    limit = max(1, int(rate / SLOW_TICKS_PER_SECOND)) if rate else ALL
+                    step = runner.advance(limit) if runner.status == Status.PLAYING else None
+                if rate and step:
+                    with runner.changed:
+                        runner.changed.wait_for(
+                            lambda rate=rate: runner.status != Status.PLAYING or self._rate != rate,  # type: ignore[misc]
+                            step.events / rate,
+                        )
+        except Exception as error:
+            log.error("Flow %r stopped: %s", self.flow.name, error)
+
+    def _has_work(self) -> bool:
+        return bool(self.runner.catch_up or self.runner.schedule.has_input or self.runner.schedule.is_over)
+
+    def pause(self) -> None:
+        """Stop playing, once the tick under way is delivered and on disk."""
+        self.runner.signal(Signal.PAUSE)
+        if not self.runner.is_inside:
+            with self.runner.turn():
+                if self.runner.is_open:
+                    self.runner.writer.sync()
+
+    def wait_idle(self, timeout: float | None = None) -> None:
+        """Block until all available input is processed and delivered. A paused run does that work here."""
+        runner, deadline = self.runner, None if timeout is None else time.monotonic() + timeout
+        while runner.is_open:
+            if runner.status == Status.PAUSED and self._has_work():
+                self._advance(ALL)
+            else:
+                with runner.changed:
+                    # In this order: a feed hands on to the queue, and the queue to a tick.
+                    if not (runner.schedule.is_reading or self._has_work() or runner.is_busy):
+                        break
+                    runner.changed.wait(POLL_SECONDS)
+            if deadline is not None and time.monotonic() > deadline and runner.is_open:
+                raise TimeoutError(f"Flow {self.flow.name!r} was still busy after {timeout} seconds.")
+        self._raise_failure()
+
+    def send(
+        self, source: str, *events: Any, actor: str | None = None, intent: str | None = None, metadata: Any = None
+    ) -> None:
+        """Admit events, dicts or a DataFrame to an inbox, all or none. They are on disk when this returns."""
+        name = self.inbox_named(source)
+        validator = validator_for(self.runner.topology.classes[name][0])
+        items: list[Any] = []
+        for given in events:
+            if is_dataframe(given):
+                items += rows_of(with_named_index(given, validator.cls))
+            else:
+                items += given if type(given) in (list, tuple) else [given]
+        valid, problems = validator.prefix(items)
+        if problems:
+            raise invalid_input(f"Nothing was sent to {name!r}: row {problems[0].row}", problems)
+        envelope = sender(len(valid), actor, intent, metadata)
+        if self.runner.catch_up:
+            with self.runner.turn():
+                self.runner.prepare()
+        self.runner.admissions.admit(Piece(name, valid, envelope))
+
+    def inbox_named(self, source: Any) -> str:
+        """The name of an inbox that this run can admit to."""
+        sources, name = self.runner.topology.sources, getattr(source, "name", source)
+        inboxes = [each for each, stage in sources.items() if isinstance(stage.feed, Inbox)]
+        if name not in inboxes:
+            known = f"The inboxes are {', '.join(inboxes)}." if inboxes else "Give a source the feed nf.inbox()."
+            raise InvalidInput(f"{name!r} is not an inbox of flow {self.flow.name!r}. {known}")
+        if "replay" in self.runner.writer.manifest:
+            raise FlowError("A replay takes no new events. flow.fork(archive) replays and then goes live.")
+        return str(name)
+
+    def state(self, stage: str) -> Any:
+        """A copy of a stage's state: a dict when it is keyed, and for a join its catalog."""
+        runner, name = self.runner, stage_named(self.runner.topology.stages, stage)
+        if not isinstance(runner.topology.stages[name], Stateful | Join):
+            raise FlowError(f"{name!r} is a {runner.topology.stages[name].kind}, and keeps no state.")
+        with runner.turn():
+            runner.prepare()
+            if runner.is_state_stale:
+                history = self.archive.history()
+                runner.machine.operators |= refold(runner.topology, history, runner.max_rounds, history.origins)
+                runner.is_state_stale = False
+            return runner.machine.operators[name].state()
+
+    def finish(self) -> Archive:
+        """End the input and drain it. The run is then `completed`."""
+        return self.drain(wait_for_feeds=False)
+
+    def drain(self, wait_for_feeds: bool) -> Archive:
+        """As `finish`; with `wait_for_feeds`, live feeds are first read until they end by themselves."""
+        runner = self.runner
+        self._hold()
+        with runner.turn():
+            runner.prepare()
+        taken = Counter({name: runner.emitted[name] for name in runner.topology.sources})
+        progress = Progress(self.flow.name, runner.schedule.size(taken), runner.events)
+        try:
+            with self.observed(progress):
+                while wait_for_feeds and runner.is_open and runner.schedule.has_open_feeds:
+                    if self._advance(ALL) is None:
+                        with runner.changed:
+                            runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, 1)
+                with runner.turn():
+                    runner.schedule.end_input("the run is finishing")
+                while runner.is_open:
+                    self._advance(ALL)
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        finally:
+            progress.close()
+        self._raise_failure()
+        return self.archive
+
+    def stop(self) -> Archive:
+        """Stop here, flushing nothing. The run is then `cancelled`, and can be resumed."""
+        _stop(self.runner)
+        return self.archive
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Tell `observer` what the run does, for the length of a `with` block."""
+        with self.runner.changed:
+            self.runner.observers += (observer,)
+        try:
+            yield
+        finally:
+            with self.runner.changed:
+                self.runner.observers = tuple(each for each in self.runner.observers if each is not observer)
+
+    def _advance(self, limit: int) -> Step | None:
+        with self.runner.turn():
+            try:
+                return self.runner.advance(limit)
+            except Exception:
+                self._failure_was_raised = True
+                raise
+
+    def _hold(self) -> None:
+        """Take the run out of the background, to drive it here."""
+        if self.runner.status == Status.PLAYING:
+            self.pause()
+        self._check_usable()
+
+    def _check_usable(self) -> None:
+        self._raise_failure()
+        if self.runner.status == Status.CANCELLED:
+            raise FlowError(f"This run of {self.flow.name!r} was stopped. flow.resume(run.archive) carries it on.")
+
+    def _raise_failure(self) -> None:
+        if self.runner.failure:
+            self._failure_was_raised = True
+            raise self.runner.failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.stop()
+        if kind is None and not self._failure_was_raised:
+            self._raise_failure()
+
+    def __repr__(self) -> str:
+        runner, notes = self.runner, Counter[str]()
+        for key, count in (runner.counts.copy() + runner.admissions.counts.copy()).items():
+            stage, _, what = key.split("/")
+            if what in (*REASONS, "failed") and what != "placeholder":
+                notes[f"{what} at {stage}"] += count
+        parts = [self.status, f"{runner.events} source events", *(f"{count} {what}" for what, count in notes.items())]
+        parts += [f"{name} is a placeholder" for name, stage in runner.topology.stages.items() if stage.is_placeholder]
+        return f"<Run of {self.flow.name!r}: {', '.join(parts)}>"
+
+
+def _stop(runner: Runner) -> None:
+    runner.is_stopping = True
+    with runner.turn():
+        runner.close(Signal.STOP)
+
+
+def _abandon(runner: Runner, process: int) -> None:
+    """A run that nothing refers to any more, or whose process is exiting, is stopped so that it can be resumed."""
+    if runner.is_open and os.getpid() == process and runner.writer.folder.exists():
+        if threading.current_thread() is threading.main_thread():
+            _stop(runner)
+        else:  # The collector may have interrupted one of the run's own threads.
+            threading.Thread(target=_stop, args=(runner,), name="notebookflow-stop").start()

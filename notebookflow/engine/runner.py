@@ -1,0 +1,301 @@
+"""The shell around the tick: take input, commit, deliver, and close the archive when anything goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from notebookflow.archive.history import END, EVENTS
+from notebookflow.archive.journal import to_batch
+from notebookflow.archive.layout import ADMISSIONS, count_key
+from notebookflow.archive.writer import Writer
+from notebookflow.engine import failures
+from notebookflow.engine.admission import Admissions, stamp
+from notebookflow.engine.batches import Failure, Refs
+from notebookflow.engine.delivering import Deliverer
+from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
+from notebookflow.engine.observers import Observer
+from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused
+from notebookflow.engine.recording import Recording, check_balance
+from notebookflow.engine.schedule import Schedule
+from notebookflow.engine.step import Step
+from notebookflow.engine.tick import Machine, Tick
+from notebookflow.errors import FlowError, ResumeError
+from notebookflow.events.codec import Events
+from notebookflow.graph.stages import OnError, Sink
+from notebookflow.graph.topology import Topology
+
+CONSOLE_LINES_MAX = 1000
+REPLAYED = "[replayed] "
+
+log = logging.getLogger("notebookflow")
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, topology: Topology, writer: Writer, max_batch: int, max_rounds: int, on_error: OnError) -> None:
+        manifest = writer.manifest
+        self.topology = topology
+        self.writer = writer
+        self.max_rounds = max_rounds
+        self.machine = Machine(topology, max_rounds)
+        self.changed = threading.Condition()  # Input has arrived, a tick is done, or the status has changed.
+        self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self.notify)
+        self.schedule = Schedule(topology, self.admissions, manifest["identity"], self.records)
+        replay = manifest.get("replay") or manifest.get("fork") or {}
+        self.replayed_origins: int = replay.get("origins", 0)
+        self.deliverers = {
+            name: Deliverer(stage, writer, self._show, replay.get("deliver", False))
+            for name, stage in topology.stages.items()
+            if isinstance(stage, Sink)
+        }
+        self.status = Status.PAUSED
+        self.failure: BaseException | None = None
+        self.catch_up: Callable[[Runner], None] | None = None  # What a resume or a fork has yet to do first.
+        self.is_catching_up = False
+        self.is_stopping = False
+        self.is_state_stale = False  # Operators ran ahead of the last commit, or never reached it.
+        self.counts: Counter[str] = Counter()
+        self.emitted: Counter[str] = Counter()
+        self.events = 0
+        self.observers: tuple[Observer, ...] = ()
+        self.console: deque[tuple[str, str]] = deque(maxlen=CONSOLE_LINES_MAX)
+        self._pace = Pace(max_batch)
+        self._turn = threading.Lock()
+        self._next_in_line = threading.Lock()
+        self._holder: int | None = None
+        self._stopped_by: dict[str, Any] | None = None
+        self.set_policy(on_error)
+
+    def set_policy(self, on_error: OnError) -> None:
+        self.on_error = on_error
+        self.machine.set_policy(on_error)
+        if on_error == "record" and not self.writer.manifest.get("records_errors"):
+            self.writer.note(records_errors=True)
+
+    def records(self, stage: str) -> bool:
+        return (self.topology.stages[stage].on_error or self.on_error) == "record"
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in OPEN
+
+    @property
+    def is_inside(self) -> bool:
+        """The caller is a handler or a sink of this run."""
+        return self._holder == threading.get_ident()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._holder is not None
+
+    def notify(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Sole use of the run. Queuing on a second lock keeps a playing thread from taking every turn."""
+        if self.is_inside:
+            raise FlowError("A handler or sink can send to its own run or pause it, but not step, stop or inspect it.")
+        with self._next_in_line:
+            self._turn.acquire()
+        try:
+            self._holder = threading.get_ident()
+            yield
+        finally:
+            self._holder = None
+            self._turn.release()
+            self.notify()
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            is_failure = isinstance(error, Exception)
+            self.failure = error if is_failure else None
+            self.is_state_stale = True
+            with contextlib.suppress(OSError):  # The archive is then as a crash would leave it.
+                self.close(Signal.FAIL if is_failure else Signal.STOP)
+            raise
+
+    def prepare(self) -> None:
+        """Catch up, if that is still to do. The caller has the turn."""
+        if self.catch_up and self.is_open:
+            with self._closing_on_error():
+                self.is_catching_up = True
+                self._tell(Observer.on_status)
+                try:
+                    self.catch_up(self)
+                except _Stopping:
+                    self.close(Signal.STOP)
+                finally:
+                    self.is_catching_up = False
+            self._tell(Observer.on_status)
+
+    def check_stop(self, _origins: int) -> None:
+        """Lets `stop` cut a long catch-up short."""
+        if self.is_stopping:
+            raise _Stopping
+
+    def advance(self, limit: int) -> Step | None:
+        """One tick of at most `limit` source events; None if there is no input now. The caller has the turn."""
+        self.prepare()
+        if not self.is_open:
+            return None
+        limit, started = min(limit, self._pace.size), time.perf_counter()
+        with self._closing_on_error():
+            with collector_paused(limit > COLLECTED_BATCH_MAX):
+                step = self._tick(limit)
+            if step is not None and step.events:
+                self._pace.observe(step.events, time.perf_counter() - started)
+            if self.schedule.is_over:
+                has_ended = len(self.machine.ended) == len(self.topology.sources)
+                check_balance(self.topology, self.counts, self.emitted, has_ended)
+                self.close(Signal.INPUT_ENDED)
+        return step
+
+    def _tick(self, limit: int) -> Step | None:
+        replayed, intake = self.schedule.is_replaying, self.schedule.next(limit)
+        if intake is None:
+            return None
+        step, recording = Step(self.topology), Recording(self.topology)
+        if isinstance(intake, Fault):
+            if not (intake.is_row and self.records(intake.source)):
+                raise self._stop(intake.source, intake.failure)
+            recording.add_failures(intake.source, [intake.failure])
+            return self._commit(recording, {}, step)
+        if isinstance(intake, End):
+            tick = self.machine.end(intake.source)
+            step.ended = [] if tick.stop else [intake.source]
+            record: dict[str, Any] = {"inputs": [(END, source, 1) for source in step.ended]}
+            self._pace.reset()
+        else:
+            tick = self.machine.take([(piece.source, piece.events) for piece in intake if len(piece.events)])
+            record = self._record_sources(intake, tick, recording)
+            step.events = tick.limit - tick.first
+        for stage, outcomes in tick.outcomes.items():
+            recording.add(stage, outcomes)
+        self._commit(recording, record, step)
+        for name, deliverer in self.deliverers.items():
+            if name in recording.emitted:
+                self.deliver(deliverer, *recording.emitted[name], replayed, step)
+        if tick.stop:
+            raise self._stop(*tick.stop)
+        return step
+
+    def _record_sources(self, pieces: list[Piece], tick: Tick, recording: Recording) -> dict[str, Any]:
+        inputs: list[list[Any]] = []
+        rows: defaultdict[str, list[pa.RecordBatch]] = defaultdict(list)
+        positions, left = {}, tick.limit - tick.first
+        for whole in pieces:
+            (source, events, envelope, position), _ = whole.split(left)
+            left -= len(events)
+            if position and position != self.schedule.feeders[source].recorded:
+                positions[source] = self.schedule.feeders[source].recorded = position
+            if not len(events):
+                continue
+            if inputs and inputs[-1][1] == source:
+                inputs[-1][2] += len(events)
+            else:
+                inputs.append([EVENTS, source, len(events)])
+            if envelope is None:
+                self.admissions.taken[source] += len(events)
+            else:
+                rows[source].append(to_batch(events, stamp(len(events)) | dict(envelope)))
+        for source, parts in rows.items():
+            recording.batches[source] = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+        return {"inputs": inputs, "positions": positions}
+
+    def _commit(self, recording: Recording, record: dict[str, Any], step: Step) -> Step:
+        record = {key: value for key, value in (record | {"counts": recording.counts}).items() if value}
+        if record:
+            self.writer.commit(recording.batches, record)
+            for stage, (events, _) in recording.emitted.items():
+                self.emitted[stage] += len(events)
+                step.note(stage, events)
+            self.counts.update(recording.counts)
+            step.counts.update(recording.counts)
+            self.events += step.events
+            self._tell(Observer.on_step, step)
+        return step
+
+    def deliver(self, deliverer: Deliverer, events: Events, lineage: Refs, replayed: bool, step: Step) -> None:
+        name = deliverer.sink.name
+        for failure in deliverer.deliver(events, lineage, replayed):
+            if not self.records(name):
+                raise self._stop(name, failure)
+            recording = Recording(self.topology)
+            recording.add_failures(name, [failure])
+            recording.counts[count_key(name, failure.edge, "processed")] -= 1
+            self.writer.commit(recording.batches, {"counts": recording.counts}, passed_over=name)
+            self.counts.update(recording.counts)
+            step.counts.update(recording.counts)
+
+    def _stop(self, stage: str, failure: Failure) -> FlowError:
+        self._stopped_by = {"stage": stage, "origin": failure.origin} | failures.details(failure)
+        is_replay = "replay" in self.writer.manifest
+        return failures.as_error(
+            stage, failure, "" if is_replay else "Fix it, and flow.resume() carries on from there."
+        )
+
+    def signal(self, signal: Signal) -> None:
+        """Play or pause."""
+        with self.changed:
+            self.status = after(self.status, signal)
+            self.changed.notify_all()
+        self._tell(Observer.on_status)
+
+    def close(self, signal: Signal) -> None:
+        """End the run and seal its archive. The caller has the turn."""
+        if not self.is_open:
+            return
+        status = after(self.status, signal)
+        more: dict[str, Any] = {} if self.catch_up else {"events": self.events}
+        self.is_state_stale |= self.catch_up is not None
+        if self.failure:
+            whole_run = {"stage": None, "origin": -1} | failures.details(Failure(-1, -1, -1, self.failure))
+            more["failure"] = self._stopped_by or whole_run
+        try:
+            try:
+                self.schedule.close(f"the run is {status}")
+            finally:
+                if isinstance(self.failure, ResumeError) and "resume" in self.writer.manifest and self.catch_up:
+                    self.writer.withdraw()
+                else:
+                    self.writer.close(str(status), **more)
+        except Exception as error:
+            status, self.failure = Status.FAILED, self.failure or error
+            raise
+        finally:
+            with self.changed:
+                self.status = status
+                self.changed.notify_all()
+            self._tell(Observer.on_status)
+
+    def _show(self, stage: str, text: str, replayed: bool) -> None:
+        if replayed:
+            text = "\n".join(REPLAYED + line for line in text.split("\n"))
+        self.console.append((stage, text))
+        self._tell(Observer.on_console, stage, text)
+        if not any(observer.shows_console for observer in self.observers):
+            print(text)
+
+    def _tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        for observer in self.observers:
+            try:
+                getattr(observer, event.__name__)(*arguments)
+            except Exception:  # Watching a run must not be able to harm it.
+                log.exception("An observer of the run failed.")

@@ -1,0 +1,91 @@
+"""The Feed protocol: where a source's events come from.
+
+A feed only reads. The engine validates what it gives, journals it with the feed's position, and on a resume opens the
+feed at the last such position and passes over the rows that it already has.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from notebookflow.events.codec import Events
+from notebookflow.events.validation import Validator
+from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.triggers import positive
+
+INBOX_CAPACITY_EVENTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a feed."""
+
+    items: Iterable[Any] | Events  # Dicts or instances, or a batch that is known to be valid.
+    position: Any = None  # JSON that opens the feed just after these rows.
+    envelope: Mapping[str, pa.Array] = field(default_factory=dict)  # More columns, named `_...`, a value to a row.
+    place: Callable[[int], str] | None = None  # Where a row of this chunk is, for an error.
+
+
+@dataclass(frozen=True)
+class FeedContext:
+    source: str
+    identity: str  # The same across resumes.
+    validator: Validator
+    position: Any = None
+    last: Any = None  # The last journaled event.
+
+
+class Reader(ABC):
+    """An open feed."""
+
+    @abstractmethod
+    def read(self, limit: int) -> Chunk | None:
+        """About `limit` rows, or None at the end. A live feed waits briefly, and may give an empty chunk."""
+
+    def acknowledge(self, position: Any) -> None:  # noqa: B027
+        """Everything before `position` of a live feed is now on disk."""
+
+    def stop(self) -> bool:
+        """Take in nothing new. True while rows that could not be read again are still to be given."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever `open` took."""
+
+
+class Feed(ABC):
+    live = False  # It need not end, and its events are admitted as they arrive.
+    rereads = True  # Opened at the same position, it gives the same rows.
+
+    @abstractmethod
+    def open(self, context: FeedContext) -> Reader: ...
+
+    def size(self) -> int | None:
+        """How many rows there are, if that is cheap to know."""
+        return None
+
+    def unavailable(self) -> str | None:
+        """Why the feed cannot be opened, if it cannot."""
+        return None
+
+
+@dataclass(frozen=True)
+class Inbox:
+    capacity: int
+    unique: Key | None
+
+
+def inbox(capacity: int = INBOX_CAPACITY_EVENTS, unique: KeyLike | None = None) -> Inbox:
+    """A feed that `run.send` fills. At most `capacity` events wait unprocessed.
+
+    An event whose `unique` key has been admitted before is acknowledged, and recorded as a duplicate.
+
+    >>> inbox(capacity=100).capacity
+    100
+    """
+    return Inbox(positive("capacity=", capacity), None if unique is None else Key(unique))

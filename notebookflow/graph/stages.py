@@ -1,0 +1,272 @@
+"""The five kinds of stage, as values. Their types are read when a flow is built, so declaring one rarely fails."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from notebookflow.errors import WiringError
+from notebookflow.events.records import IMMUTABLE, is_record
+from notebookflow.events.schema import alternatives
+from notebookflow.graph.feeds import Feed, Inbox
+from notebookflow.graph.handlers import Handler, Returns, event_classes, returns_of
+from notebookflow.graph.keys import Key
+from notebookflow.graph.paths import Path, Wire
+from notebookflow.graph.triggers import Trigger
+
+OnError = Literal["stop", "record"]
+How = Literal["inner", "left", "strict", "wait"]
+
+NAME_BYTES_MAX = 72  # Escaped, and with its suffixes, it still fits a file name.
+NO_INITIAL: Any = ...
+
+
+def check_name(what: str, name: str) -> None:
+    if not isinstance(name, str) or not name.strip(". ") or not name.isprintable() or {"/", "\\"} & set(name):
+        raise WiringError(f"{name!r} cannot name a {what}: a name is printable text without slashes.")
+    if len(name.encode()) > NAME_BYTES_MAX:
+        raise WiringError(f"{name!r} cannot name a {what}: the limit is {NAME_BYTES_MAX} bytes.")
+
+
+def check_choice(option: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise WiringError(f"{option} is one of {', '.join(repr(each) for each in choices if each)}, not {value!r}.")
+
+
+class Delivery(NamedTuple):
+    """What a sink may take after the event. `id` is the same when a delivery is repeated, and never another's."""
+
+    id: str
+    seq: int
+    origin: int
+    replayed: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Stage(Wire):
+    kind: ClassVar[str]
+    name: str
+    on_error: OnError | None = None
+
+    def __post_init__(self) -> None:
+        if self.name == "<lambda>":
+            raise WiringError("A lambda has no name for its stage to take. Give name=.")
+        check_name("stage", self.name)
+        check_choice("on_error", self.on_error, None, "stop", "record")
+
+    def path(self) -> Path:
+        return Path((self,), (), (self.name,), (self.name,))
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        """The user's functions, by role."""
+        return {}
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Its settings, in words."""
+        return {}
+
+    @property
+    def is_placeholder(self) -> bool:
+        return any(handler.is_placeholder for handler in self.handlers.values())
+
+    @property
+    def takes(self) -> tuple[type, ...]:
+        return ()
+
+    @property
+    def returns(self) -> Returns:
+        return Returns(())
+
+    @property
+    def emits(self) -> Any:
+        """The class of the events that it emits, or a tuple if there are several."""
+        classes = self.returns.classes
+        return classes[0] if len(classes) == 1 else classes
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name!r}{' (placeholder)' if self.is_placeholder else ''}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Source(Stage):
+    kind = "source"
+    event: type
+    feed: Feed | Inbox | None
+
+    @property
+    def live(self) -> bool:
+        return isinstance(self.feed, Inbox) or (self.feed is not None and self.feed.live)
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {"feed": "inbox"} if isinstance(self.feed, Inbox) else {}
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.feed is None
+
+    @property
+    def returns(self) -> Returns:
+        return Returns(event_classes(self.name, "emits", [self.event]))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Handled(Stage):
+    """A stage made from a function, which it still calls when it is called."""
+
+    handler: Handler
+    declared_takes: Any = None
+    declared_emits: Any = None
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.handler.function(*arguments, **keywords)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.handler.function
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        return {"handler": self.handler}
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """What the handler is called with."""
+        return ("event",)
+
+    @cached_property
+    def takes(self) -> tuple[type, ...]:
+        self.handler.expect(self.name, *self.arguments)
+        if self.declared_takes is not None:
+            return event_classes(self.name, "takes", alternatives(self.declared_takes), object)
+        return self.handler.takes(self.name, self.arguments.index("event"))
+
+    @cached_property
+    def returns(self) -> Returns:
+        return self._returns_of(self.handler)
+
+    def _returns_of(self, handler: Handler) -> Returns:
+        return returns_of(self.name, self.declared_emits) if self.declared_emits else handler.returns(self.name)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Transform(Handled):
+    kind = "transform"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Stateful(Handled):
+    kind = "stateful"
+    initial: Any = NO_INITIAL
+    initial_from: Handler | None = None
+    key: Key | None = None
+    output: Handler | None = None
+    emit: Trigger | Handler
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return ("state", "event")
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        roles = {"initial_from": self.initial_from, "key": self.key and self.key.handler, "output": self.output}
+        roles |= {"emit": self.emit} if isinstance(self.emit, Handler) else {}
+        return super().handlers | {role: handler for role, handler in roles.items() if handler}
+
+    @property
+    def options(self) -> dict[str, str]:
+        emit = f"{self.emit.name}()" if isinstance(self.emit, Handler) else repr(self.emit)
+        return ({"key": str(self.key)} if self.key else {}) | {"emit": emit}
+
+    @cached_property
+    def results(self) -> list[Any]:
+        """What the handler says that it returns: just None if it updates the state in place."""
+        return alternatives(self.handler.hint(self.name, None))
+
+    @cached_property
+    def returns(self) -> Returns:
+        self._check()
+        if self.output:
+            return self._returns_of(self.output)
+        if self.declared_emits:
+            return returns_of(self.name, self.declared_emits)
+        hint = self.handler.hint(self.name, 0)
+        if hint in (inspect.Parameter.empty, Any) and self.initial is not NO_INITIAL:
+            hint = type(self.initial)
+        if not all(is_record(option) or option is type(None) for option in alternatives(hint)):
+            raise WiringError(
+                f"{self.name!r} would emit its state, which is not annotated as a model or dataclass. "
+                "Give output=, a function that builds an event from the state."
+            )
+        return returns_of(self.name, hint)
+
+    def _check(self) -> None:
+        if (self.initial is NO_INITIAL) == (self.initial_from is None):
+            raise WiringError(f"{self.name!r} needs one of initial= (a value) and initial_from= (a function).")
+        if isinstance(self.initial, type) or inspect.isroutine(self.initial):
+            name = self.initial.__name__
+            raise WiringError(f"{self.name!r}: initial= is a value, copied for each key. Write initial={name}().")
+        if self.results == [type(None)] and type(self.initial) in IMMUTABLE and not self.is_placeholder:
+            kind = type(self.initial).__name__
+            raise WiringError(f"{self.name!r} returns None, but a {kind} cannot change in place. Return the new state.")
+        self.handler.expect(self.name, *self.arguments)
+        if self.initial_from:
+            self.initial_from.expect(self.name, "event")
+        if self.output:
+            self.output.expect(self.name, *(["key"] if self.key else []), "state")
+        if isinstance(self.emit, Handler):
+            self.emit.expect(self.name, "state", "event")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Join(Handled):
+    kind = "join"
+    catalog: Stage
+    key: Key
+    catalog_key: Key
+    how: How
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return ("event", "reference")
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        roles = {"key": self.key.handler, "catalog_key": self.catalog_key.handler}
+        return super().handlers | {role: handler for role, handler in roles.items() if handler}
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {"on": " = ".join(dict.fromkeys([str(self.key), str(self.catalog_key)])), "how": self.how}
+
+    @cached_property
+    def references(self) -> tuple[type, ...]:
+        self.handler.expect(self.name, *self.arguments)
+        return self.handler.takes(self.name, 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sink(Handled):
+    kind = "sink"
+    is_console: bool = False  # Its handler only formats, so a replay may call it.
+
+    @cached_property
+    def arguments(self) -> tuple[str, ...]:
+        second = [] if self.is_console else self.handler.parameters[1:2]
+        wanted = any(each.default is each.empty or each.name == "delivery" for each in second)
+        return ("event", "delivery") if wanted else ("event",)
+
+    @property
+    def options(self) -> dict[str, str]:
+        return {"to": "console"} if self.is_console else {}
+
+    @cached_property
+    def returns(self) -> Returns:
+        if inspect.isgeneratorfunction(self.handler.plain):
+            raise WiringError(f"{self.name!r} is a sink, but it yields. A stage that emits is an @nf.transform.")
+        return Returns(())

@@ -1,0 +1,35 @@
+"""When a stateful stage emits. Whatever is left at the end of input is emitted then."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from notebookflow.errors import WiringError
+
+
+@dataclass(frozen=True)
+class Trigger:
+    name: str
+    count: int = 0
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.count})" if self.count else self.name
+
+
+on_eof = Trigger("on_eof")
+always = Trigger("always")
+
+
+def every(n: int) -> Trigger:
+    """After every `n` inputs of the stage, emit the keys that changed.
+
+    >>> every(100)
+    every(100)
+    """
+    return Trigger("every", positive("every(n)", n))
+
+
+def positive(option: str, number: int) -> int:
+    if type(number) is not int or number < 1:
+        raise WiringError(f"{option} takes a whole number of 1 or more, not {number!r}.")
+    return number

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from benchmarks import suites
+from benchmarks import harness, suites
 from benchmarks.report import HEADER, describe_machine
 
 
@@ -17,7 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suite", nargs="*", help=f"any of {', '.join(known)}; all of them by default")
     parser.add_argument("--quick", action="store_true", help="small inputs, one repeat: a check that the suites work")
+    parser.add_argument("--repeats", type=int, default=harness.REPEATS, help="at most this many of each measurement")
     options = parser.parse_args(arguments)
+    harness.repeats_max = max(1, options.repeats)
     for name in options.suite:
         if name not in known:
             parser.error(f"there is no suite {name!r}; choose from {', '.join(known)}")

@@ -20,6 +20,7 @@ from typing import ParamSpec, TypeVar
 
 WARM_UP_SIZE = 2_000
 REPEATS = 5
+repeats_max = REPEATS  # Lowered by `--repeats`.
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -62,7 +63,7 @@ def compare(
 ) -> dict[str, Trial]:
     """Give each contender's fastest trial. They take turns, so that a busy spell does not fall on one alone."""
     trials = []
-    for _ in range(repeats):
+    for _ in range(min(repeats, repeats_max)):
         for name, contender in contenders.items():
             trials.append((name, in_fresh_process(_warm_up_and_measure, contender, size, warm_up_size)))
         require_agreement("answers", [(name, trial.answer) for name, trial in trials])

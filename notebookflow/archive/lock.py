@@ -29,8 +29,10 @@ def acquire(folder: Path, patience_seconds: float = PATIENCE_SECONDS) -> BaseFil
 
 
 def is_held(folder: Path) -> bool:
+    if not (folder / LOCK).exists():
+        return False
     try:
-        lock = acquire(folder, 0.01) if (folder / LOCK).exists() else False
+        lock = acquire(folder, 0.01)
     except OSError:  # A folder that cannot be written to has no writer of ours.
         return False
     if lock:

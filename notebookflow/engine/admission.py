@@ -154,7 +154,7 @@ class Admissions:
         repeats: list[int] = []
         inbox = self._inboxes.get(source)
         if inbox and inbox.unique:
-            first, new = self.admitted[source] + group.added[source], []
+            first, new = self.admitted[source] + group.added[source], list[int]()
             for row, key in enumerate(map(inbox.unique.of, events.objects or events.decode())):
                 seq = self._seen[source].get(key, group.keys[source].get(key, keys.get(key)))
                 if seq is None:

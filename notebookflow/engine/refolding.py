@@ -124,7 +124,7 @@ def refold(
         return {}
     needed = topology.reach(*keeping) - topology.sources.keys()
     checked = {name: _Checked(topology, name, history) for name in keeping}
-    operators = {
+    operators: dict[str, Operator] = {
         name: checked.get(name) or _Recorded(topology, name, history) for name in topology.stages if name in needed
     }
     for operator in operators.values():

@@ -1,4 +1,4 @@
-"""The one order of a run's inputs: any recorded ones, then each finite source to its end, then live ones as they come."""
+"""The one order of a run's inputs: any recorded ones, each finite source to its end, then live ones as they come."""
 
 from __future__ import annotations
 

@@ -136,7 +136,7 @@ def sink(function: Function, /, *, name: str | None = None, on_error: OnError | 
 @overload
 def sink(*, name: str | None = None, on_error: OnError | None = None) -> Callable[[Function], Sink]: ...
 def sink(function: Function | None = None, /, *, name: str | None = None, on_error: OnError | None = None) -> Any:
-    """A stage from `(event) -> None` or `(event, delivery)`, called once the event is committed, and not in a replay."""
+    """A stage from `(event) -> None` or `(event, delivery)`, called after the commit, and not in a replay."""
 
     def declare(function: Function) -> Sink:
         return Sink(**_declared(function, name, on_error))

@@ -22,7 +22,7 @@ class Edge:
     upstream: str
     stage: str
     kind: str
-    index: int  # type: ignore[assignment]  # Among the inputs of `stage`: the catalog first, then as declared.
+    index: int  # Among the inputs of `stage`: the catalog first, then as declared.
     codec: Codec  # The types that it carries, as the classes that `stage` is given.
     classes: tuple[type, ...]
 

@@ -32,7 +32,7 @@ from notebookflow.version import __version__
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
 
-BATCH_EVENTS_MAX = 2048
+BATCH_EVENTS_MAX = 4096
 FEEDBACK_ROUNDS_MAX = 1000
 
 ArchiveLike = Archive | Run | str | os.PathLike[str] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from notebookflow.engine.batches import Inputs, Operator, Outcome
 from notebookflow.engine.emission import Emitter
-from notebookflow.events.codec import Codec
+from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.stages import Transform
 
 
@@ -24,7 +24,8 @@ class Collecting(Operator):
         self._codec = codec
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
-        return [Outcome(inputs.events(self._codec), inputs.refs, inputs.refs)]
+        events = inputs.events(self._codec)
+        return [Outcome(Events(self._codec, events.array, events.objects), inputs.refs, inputs.refs)]
 
 
 class Placeholder(Operator):

@@ -164,7 +164,10 @@ class Machine:
                 if tick.stop:
                     inputs = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < tick.limit))
                 if len(inputs):
-                    self._keep(tick, name, operator.advance(inputs), inputs)
+                    outcomes = operator.advance(inputs)
+                    for part in inputs.parts:
+                        part.objects = None
+                    self._keep(tick, name, outcomes, inputs)
             if name in ending:
                 self._end(tick, name)
 
@@ -209,8 +212,10 @@ class Machine:
                 piece, refs = events.take(chosen).recast(edge.codec), own.take(chosen, axis=1)
             else:
                 piece, refs = events.recast(edge.codec), own.copy()
-            if shares and piece.objects:
-                piece = Events(edge.codec, piece.array, edge.codec.copy(piece.objects))
+            objects = edge.codec.copy(piece.objects) if shares and piece.objects else piece.objects
+            piece = Events(edge.codec, piece.array, objects)
             refs[EDGE] = edge.index
             if len(piece):
                 (tick.fed_back if edge.kind == FEEDBACK else tick.queues)[edge.stage].append((piece, refs))
+        # Objects live only until their consumer is done, so the next stage reuses memory that is still cached.
+        events.objects = None

@@ -6,14 +6,16 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.commitlog import damaged
-from notebookflow.archive.layout import journal_file, read_bytes
+from notebookflow.archive.layout import journal_file, plain_file, read_bytes
 from notebookflow.events.codec import Codec, Events, Indices
+
+Maps = dict[int, memoryview]  # By segment.
 
 
 class Block(NamedTuple):
@@ -53,18 +55,24 @@ class Journal:
         self.lengths[segment] = block.offset + length
         self.rows += rows
 
-    def _bytes(self, block: Block) -> pa.Buffer:
-        data = read_bytes(self.path(block.segment), block.offset, block.length)
+    def _bytes(self, block: Block, maps: Maps | None = None) -> pa.Buffer:
+        if maps is None:
+            data: Any = read_bytes(self.path(block.segment), block.offset, block.length)
+        else:
+            if block.segment not in maps:
+                with pa.memory_map(str(plain_file(self.path(block.segment)))) as file:
+                    maps[block.segment] = memoryview(file.read_buffer())
+            data = maps[block.segment][block.offset : block.offset + block.length]
         if checksum(data) != block.checksum:
             cause = "it is cut short" if len(data) < block.length else "a block fails its checksum"
             raise damaged(self.path(block.segment), block.offset, cause)
         return pa.py_buffer(data)
 
-    def read(self, block: Block) -> pa.RecordBatch:
+    def read(self, block: Block, maps: Maps | None = None) -> pa.RecordBatch:
         try:
             if block.segment not in self._schemas:
                 self._schemas[block.segment] = pa.ipc.read_schema(self._bytes(self._headers[block.segment]))
-            batch = pa.ipc.read_record_batch(self._bytes(block), self._schemas[block.segment])
+            batch = pa.ipc.read_record_batch(self._bytes(block, maps), self._schemas[block.segment])
             batch.validate(full=True)  # A stranger's archive can have good checksums over bad offsets.
         except (pa.ArrowException, OSError, EOFError) as error:
             raise damaged(self.path(block.segment), block.offset, str(error)) from None
@@ -75,14 +83,19 @@ class Journal:
     def block_at(self, row: int) -> int:
         return max(0, bisect_right(self.blocks, row, key=lambda block: block.first) - 1)
 
-    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[pa.RecordBatch]:
+    def batches(self, start: int = 0, stop: int | None = None, maps: Maps | None = None) -> Iterator[pa.RecordBatch]:
         """Rows `start` to `stop`, a block at a time."""
         stop = self.rows if stop is None else min(stop, self.rows)
         index = self.block_at(start)
         while start < stop:
             block = self.blocks[index]
-            yield self.read(block)[start - block.first : stop - block.first]
+            yield self.read(block, maps)[start - block.first : stop - block.first]
             start, index = block.first + block.rows, index + 1
+
+    def load(self, start: int, stop: int) -> list[pa.RecordBatch]:
+        """Rows that are about to be joined into one array. Mapping the files saves holding them twice."""
+        spans_blocks = self.block_at(min(stop, self.rows) - 1) > self.block_at(start)
+        return list(self.batches(start, stop, {} if spans_blocks else None))
 
     def take(self, rows: Indices) -> Iterator[pa.RecordBatch]:
         """The given rows, which ascend, reading only the blocks that hold them."""

@@ -74,11 +74,15 @@ def run_paths(runs: Path) -> list[Path]:
     return [runs / name for name in names if not name.startswith(".") and (runs / name / MANIFEST).exists()]
 
 
-def read_bytes(path: Path, offset: int = 0, length: int = -1) -> bytes:
-    """Read from a file of an archive. Only a plain file counts: a link or a pipe could lead anywhere."""
+def plain_file(path: Path) -> Path:
+    """In an archive only a plain file counts: a link or a pipe could lead anywhere."""
     if path.is_symlink() or not path.is_file():
         raise ArchiveError(f"{path} is missing, or is not a plain file.")
-    with path.open("rb") as file:
+    return path
+
+
+def read_bytes(path: Path, offset: int = 0, length: int = -1) -> bytes:
+    with plain_file(path).open("rb") as file:
         left = max(0, os.fstat(file.fileno()).st_size - offset)
         file.seek(offset)
         return file.read(left if length < 0 else min(length, left))

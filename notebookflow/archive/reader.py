@@ -114,7 +114,7 @@ class StageReader:
         return self.take(seqs.astype(np.int64))
 
     def read(self, start: int, stop: int) -> Rows:
-        return self._rows(np.arange(start, stop, dtype=np.int64), list(self.journal.batches(start, stop)))
+        return self._rows(np.arange(start, stop, dtype=np.int64), self.journal.load(start, stop))
 
     def take(self, seqs: Indices) -> Rows:
         """Rows in any order, repeats included."""

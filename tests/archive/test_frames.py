@@ -163,7 +163,7 @@ def cats(tmp_path):
 )
 def test_rows_reads_only_the_blocks_it_needs(cats, monkeypatch, rows, seqs, blocks):
     read, seen = Journal.read, []
-    monkeypatch.setattr(Journal, "read", lambda self, block: seen.append(block) or read(self, block))
+    monkeypatch.setattr(Journal, "read", lambda self, block, *maps: seen.append(block) or read(self, block, *maps))
     frame = cats.frame("rows", rows=rows)
     assert (frame.index.tolist(), frame["lives"].tolist(), len(seen)) == (seqs, seqs, blocks)
 

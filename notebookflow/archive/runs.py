@@ -44,11 +44,16 @@ def runs(folder_or_flow: HasJournals | str | os.PathLike[str] = "journals") -> p
     """
     from notebookflow.archive.frames import records_frame
 
+    return records_frame(Listing, listings(folder_or_flow))
+
+
+def listings(folder_or_flow: HasJournals | str | os.PathLike[str]) -> list[Listing]:
+    """The rows of `runs`."""
     if isinstance(folder_or_flow, str | os.PathLike):
         paths = _find(Path(folder_or_flow).absolute())
     else:
         paths = run_paths(folder_or_flow.journals.absolute() / RUNS)
-    return records_frame(Listing, [_listing(path) for path in sorted(paths, key=lambda path: path.name)])
+    return [_listing(path) for path in sorted(paths, key=lambda path: path.name)]
 
 
 def _find(folder: Path) -> list[Path]:

@@ -125,6 +125,12 @@ def _check_resumable(topology: Topology, history: History, now: Manifest) -> Non
         raise refusal("the archive is a replay")
     if before["status"] == "completed":
         raise refusal("the run completed")
+    check_same_shape(topology, history, now)
+
+
+def check_same_shape(topology: Topology, history: History, now: Manifest) -> None:
+    """Refuse a flow whose stages could not read this history as their own."""
+    before = history.manifest
     if before["flow"] != now["flow"]:
         raise refusal(f"the archive is of the flow {before['flow']!r}, not {now['flow']!r}")
     for name in before["stages"] | now["stages"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,10 @@ from notebookflow.archive.layout import default_journals
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import continuing
+from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
-from notebookflow.engine.script import consumed_before
+from notebookflow.engine.script import consumed_before, origins_upto
 from notebookflow.errors import InvalidInput, WiringError
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
@@ -134,6 +136,23 @@ class Flow:
         runner = Runner(topology, writer, self.max_batch, self.max_rounds, on_error or self.on_error)
         runner.catch_up = continuing.catch_up
         return Run(self, runner)
+
+    def state(
+        self,
+        archive: ArchiveLike,
+        stage: str,
+        upto: int | None = None,
+        on_progress: Callable[[int], None] = lambda origins: None,
+    ) -> Any:
+        """A stage's state after the archive's first `upto` source events, as `run.state` gives it. Nothing is written.
+
+        It is rebuilt from the journals with today's code, and refused if that no longer emits what was recorded.
+        `on_progress` is told how many origins are done, and may raise to give up.
+        """
+        topology, history = self._today(), self._archive(archive).history()
+        name, origins = keeping_state(topology, stage), origins_upto(history, upto)
+        continuing.check_same_shape(topology, history, self._manifest(topology))
+        return refold(topology, history, self.max_rounds, origins, on_progress)[name].state()
 
     def _today(self) -> Topology:
         """The topology with each class as it is now defined."""

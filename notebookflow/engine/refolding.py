@@ -19,7 +19,9 @@ from notebookflow.engine.feeding import End
 from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
+from notebookflow.engine.step import stage_named
 from notebookflow.engine.tick import Machine, operator_for
+from notebookflow.errors import FlowError
 from notebookflow.events.codec import Events
 from notebookflow.graph.stages import Join, Stateful
 from notebookflow.graph.topology import Topology
@@ -109,6 +111,14 @@ class _Checked(Operator):
     def check_reached(self, origin: int) -> None:
         if (batch := self._emitted.peek()) is not None and batch["_origin"][0].as_py() < origin:
             raise refusal(f"{self._stage!r} no longer emits seq {self._emitted.position}, which was recorded")
+
+
+def keeping_state(topology: Topology, stage: str) -> str:
+    """The name of a stage that has a state to ask for."""
+    name = stage_named(topology.stages, stage)
+    if not isinstance(topology.stages[name], Stateful | Join):
+        raise FlowError(f"{name!r} is a {topology.stages[name].kind}, and keeps no state.")
+    return name
 
 
 def refold(

@@ -18,14 +18,13 @@ from notebookflow.engine.admission import sender
 from notebookflow.engine.feeding import Piece
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
-from notebookflow.engine.refolding import refold
+from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.events.tables import is_dataframe, rows_of, with_named_index
 from notebookflow.events.validation import invalid_input, validator_for
 from notebookflow.graph.feeds import Inbox
-from notebookflow.graph.stages import Join, Stateful
 
 if TYPE_CHECKING:
     from notebookflow.engine.flow import Flow
@@ -177,9 +176,7 @@ class Run:
 
     def state(self, stage: str) -> Any:
         """A copy of a stage's state: a dict when it is keyed, and for a join its catalog."""
-        runner, name = self.runner, stage_named(self.runner.topology.stages, stage)
-        if not isinstance(runner.topology.stages[name], Stateful | Join):
-            raise FlowError(f"{name!r} is a {runner.topology.stages[name].kind}, and keeps no state.")
+        runner, name = self.runner, keeping_state(self.runner.topology, stage)
         with runner.turn():
             runner.prepare()
             if runner.is_state_stale:

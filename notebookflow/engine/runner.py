@@ -145,8 +145,9 @@ class Runner:
                     self.is_catching_up = False
             self._tell(Observer.on_status)
 
-    def check_stop(self, _origins: int) -> None:
-        """Lets `stop` cut a long catch-up short."""
+    def check_stop(self, origins: int) -> None:
+        """Reports on a long catch-up, and lets `stop` cut it short."""
+        self._tell(Observer.on_catch_up, origins)
         if self.is_stopping:
             raise _Stopping
 

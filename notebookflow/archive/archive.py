@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from notebookflow.archive import lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
+from notebookflow.archive.export import export
 from notebookflow.archive.history import History
 from notebookflow.archive.manifest import Manifest, read_manifest
 from notebookflow.archive.reader import Selection, StageReader
@@ -20,6 +21,8 @@ from notebookflow.archive.writer import digest
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from notebookflow.archive.sql import Parameters
 
 
 class Archive:
@@ -126,6 +129,25 @@ class Archive:
         after = other if isinstance(other, Archive) else Archive(other)
         fields = [key] if isinstance(key, str) else list(key or ())
         return Diff(self, after, list(Comparison(self._snapshot(), after._snapshot(), fields, rtol).differences(stage)))
+
+    def sql(self, query: str, parameters: Parameters = None, envelope: bool = False) -> pd.DataFrame:
+        """Run a DuckDB query in which each stage is a table: `seq`, and then the columns of its frame.
+
+        An envelope column is there if the query names it, and all are with `envelope`. `parameters` fill each `?`.
+        """
+        from notebookflow.archive import sql
+
+        with self._reading:
+            return sql.query(self.history(), query, parameters, envelope)
+
+    def export(
+        self, folder: str | os.PathLike[str], format: str = "parquet", envelope: bool = False
+    ) -> dict[str, Path]:
+        """Write each stage to a `parquet`, `jsonl` or `csv` file in `folder`, and return the path of each.
+
+        If one of the files exists already, this raises `FileExistsError` and writes nothing.
+        """
+        return export(History(self.path, self.manifest), Path(folder), format, envelope)
 
     def _snapshot(self) -> History:
         """The commits so far, in an object that no later read will move on."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from notebookflow.archive.comparison import WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.summary import plural
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 SHOWN_PER_STAGE_MAX = 3
 VALUE_CHARACTERS_MAX = 100
+
+
+class CodeChange(NamedTuple):
+    """The source of one of a stage's functions in each run, or None where there is none."""
+
+    stage: str
+    role: str
+    before: str | None
+    after: str | None
 
 
 class Diff:
@@ -42,22 +51,35 @@ class Diff:
 
         return records_frame(Difference, self.differences)
 
+    def changed_code(self) -> list[CodeChange]:
+        """The functions whose source differs, in the stages that both runs have."""
+        before, after = self.before.manifest["stages"], self.after.manifest["stages"]
+        codes = {name: (before[name].get("code", {}), after[name].get("code", {})) for name in before if name in after}
+        return [
+            CodeChange(stage, role, old.get(role), new.get(role))
+            for stage, (old, new) in codes.items()
+            for role in old | new
+            if old.get(role) != new.get(role)
+        ]
+
+    def title(self) -> str:
+        verdict = "matched" if self.matches else "differs from"
+        return f"output {verdict} the original run, {plural(len(self.differences), 'difference')}"
+
     def __repr__(self) -> str:
-        if self.matches:
-            return "output matched the original run, 0 differences"
-        lines = [f"output differs from the original run, {plural(len(self.differences), 'difference')}"]
+        lines = [self.title()]
         first = 0
         for stage, count in Counter(difference.stage for difference in self.differences).items():
             lines.append(f"  {stage}: {plural(count, 'difference')}")
             shown = self.differences[first : first + min(count, SHOWN_PER_STAGE_MAX)]
-            lines += [f"    {_describe(difference)}" for difference in shown]
+            lines += [f"    {describe(difference)}" for difference in shown]
             if count > len(shown):
                 lines.append(f"    and {count - len(shown):,} more in frame()")
             first += count
         return "\n".join(lines)
 
 
-def _describe(difference: Difference) -> str:
+def describe(difference: Difference) -> str:
     _, seq, field, before, after = difference
     change, value = ("added", after) if before is None else ("removed", before)
     if field == WHOLE_STAGE:

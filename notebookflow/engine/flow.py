@@ -17,6 +17,7 @@ from notebookflow.archive.layout import default_journals
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import continuing
+from notebookflow.engine.observers import Quiet
 from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
@@ -117,7 +118,9 @@ class Flow:
     def verify(self, archive: ArchiveLike = None) -> Diff:
         """Replay, then diff: does today's code give what the archive has?"""
         original = self._archive(archive)
-        return original.diff(self._replay(self._today(), original, None, deliver=False).finish())
+        replay = self._replay(self._today(), original, None, deliver=False)
+        with replay.observed(Quiet()):
+            return original.diff(replay.finish())
 
     def fork(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
         """A paused run that replays the archive with today's code, and then goes live under a new identity."""

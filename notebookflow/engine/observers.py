@@ -26,6 +26,12 @@ class Observer:
         """A console sink has something to show."""
 
 
+class Quiet(Observer):
+    """Keeps console sinks from printing."""
+
+    shows_console = True
+
+
 class Progress(Observer):
     """A bar for a run that takes a while, in a notebook or a terminal. In a pipe it is silent."""
 

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import pytest
 
 import notebookflow as nf
-from notebookflow.viz.formatters import STEP_EVENTS_MAX, step_html
 from notebookflow.viz.markup import CELL_CHARACTERS_MAX
+from notebookflow.viz.static import STEP_EVENTS_MAX, step_html
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from notebookflow.archive import lock, losses
+from notebookflow.archive import lineage, lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
 from notebookflow.archive.export import export
@@ -109,6 +109,28 @@ class Archive:
 
         with self._reading:
             return records_frame(losses.Drop, losses.drops(self.history(), stage))
+
+    def trace(self, stage: str, seq: int, to: str | None = None, limit: int | None = None) -> pd.DataFrame:
+        """One event and all that contributed to it, as rows of `stage`, `seq` and `event` in the flow's order.
+
+        That includes the catalog row that a join matched, and what a stateful stage had folded for that key.
+        With `to`, the result is the contributing rows of that stage, as `frame` gives them. With `limit`, only
+        that many of a fold's latest inputs are followed, which spares reading a long history.
+        """
+        from notebookflow.archive.lineage_frame import lineage_frame
+
+        with self._reading:
+            return lineage_frame(lineage.trace(self.history(), stage, seq, to, limit), to)
+
+    def fate(self, stage: str, seq: int, to: str | None = None) -> pd.DataFrame:
+        """One event and all that it contributed to: `trace` in the other direction.
+
+        Where an event went no further, `outcome` is `dropped`, `failed` or `waiting`, and `reason` says where and why.
+        """
+        from notebookflow.archive.lineage_frame import lineage_frame
+
+        with self._reading:
+            return lineage_frame(lineage.fate(self.history(), stage, seq, to), to)
 
     def diff(
         self,

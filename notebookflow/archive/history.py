@@ -118,15 +118,15 @@ class History:
         if (tip.segment, entry.end) == (sealed.segment, sealed.length) and entry.head != sealed.head:
             raise damaged(self.folder / log_file(lane, tip.segment), tip.length, "it is not the log that was sealed")
         record = entry.record
-        for name, rows, length, expected in record.get("blocks", ()):
-            if name not in self.journals:
-                self.journals[name] = Journal(self.folder, name)
-            self.journals[name].add(tip.segment, _natural(rows), _natural(length), expected)
         for kind, stage, count in record.get("inputs", ()):
             if lane == ADMISSIONS:
                 self.arrivals.append((stage, _natural(count)))
             else:
                 self._take(kind, stage, _natural(count), record["time"])
+        for name, rows, length, expected in record.get("blocks", ()):
+            if name not in self.journals:
+                self.journals[name] = Journal(self.folder, name)
+            self.journals[name].add(tip.segment, _natural(rows), _natural(length), expected, self.origins)
         for key, change in record.get("counts", {}).items():
             self.counts[key] += change
         for source, position in record.get("positions", {}).items():

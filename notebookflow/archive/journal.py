@@ -27,6 +27,7 @@ class Block(NamedTuple):
     checksum: str
     first: int
     rows: int
+    origins: int  # How many the run had taken by the end of the block's commit.
 
 
 def checksum(data: bytes | pa.Buffer) -> str:
@@ -46,8 +47,8 @@ class Journal:
     def path(self, segment: int) -> Path:
         return self.folder / journal_file(self.name, segment)
 
-    def add(self, segment: int, rows: int, length: int, checksum: str) -> None:
-        block = Block(segment, self.lengths.get(segment, 0), length, checksum, self.rows, rows)
+    def add(self, segment: int, rows: int, length: int, checksum: str, origins: int = 0) -> None:
+        block = Block(segment, self.lengths.get(segment, 0), length, checksum, self.rows, rows, origins)
         if block.offset:
             self.blocks.append(block)
         else:
@@ -82,6 +83,13 @@ class Journal:
 
     def block_at(self, row: int) -> int:
         return max(0, bisect_right(self.blocks, row, key=lambda block: block.first) - 1)
+
+    def blocks_of(self, first_origin: int, last_origin: int) -> list[Block]:
+        """The blocks that the ticks of these origins may have written, found without reading any."""
+        start, last = (
+            bisect_right(self.blocks, origin, key=lambda block: block.origins) for origin in (first_origin, last_origin)
+        )
+        return self.blocks[start : last + 1]
 
     def batches(self, start: int = 0, stop: int | None = None, maps: Maps | None = None) -> Iterator[pa.RecordBatch]:
         """Rows `start` to `stop`, a block at a time."""

@@ -108,10 +108,14 @@ class StageReader:
         seqs = np.array(list(rows) if isinstance(rows, Iterable) else rows)
         if seqs.ndim != 1 or (len(seqs) and seqs.dtype.kind not in "iu"):
             raise TypeError("rows= takes a slice, a range or a list of seqs, such as rows=slice(0, 10) or rows=[3, 5].")
+        self.check_seqs(seqs)
+        return self.take(seqs.astype(np.int64))
+
+    def check_seqs(self, seqs: Indices) -> None:
+        count = self.visible
         if len(absent := seqs[(seqs < 0) | (seqs >= count)]):
             extent = f"Its seqs are 0 to {count - 1}." if count else "It has no rows."
             raise NotInArchive(f"Stage {self.name!r} has no seq {absent[0]}. {extent}")
-        return self.take(seqs.astype(np.int64))
 
     def read(self, start: int, stop: int) -> Rows:
         return self._rows(np.arange(start, stop, dtype=np.int64), self.journal.load(start, stop))

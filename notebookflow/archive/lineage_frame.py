@@ -1,0 +1,58 @@
+"""A trace or a fate as a DataFrame. Like `frames`, this is imported only when one is asked for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from notebookflow.archive.endings import OUTCOMES, Ending
+from notebookflow.archive.frames import stage_frame
+from notebookflow.archive.lineage import Walk
+from notebookflow.archive.links import joined
+from notebookflow.archive.tables import stage_fields
+
+
+class Lineage(pd.DataFrame):
+    """Rows of `stage`, `seq` and `event`, and what it takes to draw them. Any frame made from it is a plain one."""
+
+    _metadata = ["start", "is_forward", "is_partial", "kinds", "followed", "endings"]  # noqa: RUF012
+
+    start: tuple[str, int]
+    is_forward: bool
+    is_partial: bool  # Whether `limit` left out some of a fold's inputs.
+    kinds: Mapping[str, str]
+    followed: Sequence[tuple[str, str, str]]
+    endings: Sequence[Ending]
+
+
+def lineage_frame(walk: Walk, to: str | None) -> pd.DataFrame:
+    if to is not None:
+        return stage_frame(*stage_fields(walk.reader(to), False, None, walk.found[to]))
+    names, seqs, events = zip(*walk.events(), strict=True)
+    stages = pd.Series(names, dtype="str").repeat([len(part) for part in seqs]).reset_index(drop=True)
+    objects = np.fromiter((event for part in events for event in part), object)
+    columns: dict[str, Any] = {"stage": stages, "seq": joined(list(seqs)), "event": pd.Series(objects, dtype=object)}
+    if walk.forward:
+        columns |= _outcomes(walk, names)
+    frame = Lineage(columns)
+    frame.start, frame.is_forward, frame.is_partial = walk.start, walk.forward, walk.is_partial
+    frame.kinds = {name: stage["kind"] for name, stage in walk.history.manifest["stages"].items()}
+    frame.followed, frame.endings = sorted(walk.followed), walk.endings
+    return frame
+
+
+def _outcomes(walk: Walk, stages: Sequence[str]) -> dict[str, pd.Series[Any]]:
+    """An event that fans out can end in several ways. `outcome` is the gravest, and `reason` gives them all."""
+    endings = defaultdict(list)
+    for ending in sorted(walk.endings, key=lambda ending: OUTCOMES.index(ending.outcome)):
+        endings[ending.stage, ending.seq].append(ending)
+    rows = [endings.get((stage, seq)) for stage in stages for seq in walk.found[stage].tolist()]
+    reasons = [row and "; ".join(f"{ending.at}: {ending.reason}" for ending in row) for row in rows]
+    return {
+        "outcome": pd.Series([row and row[0].outcome for row in rows], dtype="str"),
+        "reason": pd.Series(reasons, dtype="str"),
+    }

@@ -52,7 +52,11 @@ class ArchiveError(FlowError):
 
 
 class ResumeError(FlowError):
-    """A run cannot be continued without rewriting its history."""
+    """A run cannot be continued without rewriting its history. `difference` is what stands in the way."""
+
+    def __init__(self, message: str, difference: str = "") -> None:
+        super().__init__(message)
+        self.difference = difference
 
 
 class FlowWarning(UserWarning):

@@ -15,7 +15,8 @@ from notebookflow.events.records import is_record, record_class
 def refusal(cause: str) -> ResumeError:
     return ResumeError(
         f"Cannot resume: {cause.rstrip('.')}. A resume never rewrites history; "
-        "flow.fork(archive) replays it with today's code and goes on as a new run."
+        "flow.fork(archive) replays it with today's code and goes on as a new run.",
+        cause.rstrip("."),
     )
 
 

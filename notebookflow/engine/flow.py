@@ -22,7 +22,7 @@ from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.script import consumed_before, origins_upto
-from notebookflow.errors import InvalidInput, WiringError
+from notebookflow.errors import InvalidInput, ResumeError, WiringError
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
@@ -154,8 +154,14 @@ class Flow:
         """
         topology, history = self._today(), self._archive(archive).history()
         name, origins = keeping_state(topology, stage), origins_upto(history, upto)
-        continuing.check_same_shape(topology, history, self._manifest(topology))
-        return refold(topology, history, self.max_rounds, origins, on_progress)[name].state()
+        try:
+            continuing.check_same_shape(topology, history, self._manifest(topology))
+            return refold(topology, history, self.max_rounds, origins, on_progress)[name].state()
+        except ResumeError as refused:
+            raise ResumeError(
+                f"The state cannot be rebuilt: {refused.difference}. A replay shows the state that today's code gives.",
+                refused.difference,
+            ) from refused.__cause__
 
     def _today(self) -> Topology:
         """The topology with each class as it is now defined."""

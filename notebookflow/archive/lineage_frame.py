@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,19 @@ from notebookflow.archive.endings import OUTCOMES, Ending
 from notebookflow.archive.frames import stage_frame
 from notebookflow.archive.lineage import Walk
 from notebookflow.archive.links import joined
+from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.tables import stage_fields
 
 
 class Lineage(pd.DataFrame):
     """Rows of `stage`, `seq` and `event`, and what it takes to draw them. Any frame made from it is a plain one."""
 
-    _metadata = ["start", "is_forward", "is_partial", "kinds", "followed", "endings"]  # noqa: RUF012
+    _metadata = ["start", "is_forward", "is_partial", "manifest", "followed", "endings"]  # noqa: RUF012
 
     start: tuple[str, int]
     is_forward: bool
     is_partial: bool  # Whether `limit` left out some of a fold's inputs.
-    kinds: Mapping[str, str]
+    manifest: Manifest
     followed: Sequence[tuple[str, str, str]]
     endings: Sequence[Ending]
 
@@ -40,7 +41,7 @@ def lineage_frame(walk: Walk, to: str | None) -> pd.DataFrame:
         columns |= _outcomes(walk, names)
     frame = Lineage(columns)
     frame.start, frame.is_forward, frame.is_partial = walk.start, walk.forward, walk.is_partial
-    frame.kinds = {name: stage["kind"] for name, stage in walk.history.manifest["stages"].items()}
+    frame.manifest = walk.history.manifest
     frame.followed, frame.endings = sorted(walk.followed), walk.endings
     return frame
 

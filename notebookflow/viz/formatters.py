@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import Diff
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.run import Run
 from notebookflow.engine.step import Step
 from notebookflow.viz.static import archive_html, diff_html, step_html
 
 
 def register() -> None:
-    """Teach the running IPython shell, if there is one, to display flows, steps, archives and diffs."""
+    """Teach the running IPython shell, if there is one, to display flows, runs, steps, archives and diffs."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None:
         return
     shell.display_formatter.mimebundle_formatter.for_type(Flow, _flow_bundle)
+    if hasattr(shell, "kernel"):  # A terminal shows no widgets, and its console sinks must go on printing.
+        shell.display_formatter.mimebundle_formatter.for_type(Run, _run_bundle)
     for kind, html in ((Archive, archive_html), (Diff, diff_html), (Step, step_html)):
         shell.display_formatter.formatters["text/html"].for_type(kind, html)
+
+
+def _run_bundle(run: Run) -> dict[str, Any]:
+    from notebookflow.viz.cells import output_forgetter
+    from notebookflow.viz.dashboard import dashboard
+
+    board = dashboard(run)
+    board.on_close.callback(output_forgetter(run))  # Or `Out` would keep every run of a re-run cell open.
+    return board._repr_mimebundle_() | {"text/plain": repr(run)}
 
 
 def _flow_bundle(flow: Flow) -> dict[str, bytes | str]:

@@ -80,7 +80,8 @@ def _failure(failure: Manifest) -> str:
     if len(lines) > TRACEBACK_LINES_MAX:
         lines = ["… errors() has the whole traceback", *lines[-TRACEBACK_LINES_MAX:]]
     parts.append(theme.code(lines))
-    return f'<div style="{theme.tint("bad", 0.12)};border-radius:4px;padding:8px 12px;margin-top:12px">{"".join(parts)}</div>'
+    style = f"{theme.tint('bad', 0.12)};border-radius:4px;padding:8px 12px;margin-top:12px"
+    return f'<div style="{style}">{"".join(parts)}</div>'
 
 
 def diff_html(diff: Diff) -> str:

@@ -60,7 +60,7 @@ def draw(flow_or_archive: Flow | Archive | str | os.PathLike[str]) -> Picture:
 def topology(
     description: Description, notes: Mapping[str, str] | None = None, highlight: Collection[str] = ()
 ) -> Picture:
-    """Draw a flow. `notes` adds a line under a stage's name; `highlight` marks stages and the edges among them."""
+    """Draw a flow. `notes` adds lines under a stage's name; `highlight` marks stages and the edges among them."""
     stages, edges = description["stages"], description["edges"]
     # DOT gives colons and backslashes in an id a meaning, so only a plain name is its own id.
     ids = {name: name if name.isidentifier() else f"stage {n}" for n, name in enumerate(stages)}
@@ -77,7 +77,7 @@ def topology(
         look = _KINDS[stage["kind"]] | (marked if name in highlight else {})
         if stage["placeholder"]:
             look |= {"style": look["style"] + ",dashed", "fillcolor": "#f3f3f3"}
-        details = _details(stage) + ([notes[name]] if notes and name in notes else [])
+        details = _details(stage) + (notes[name].split("\n") if notes and name in notes else [])
         picture.node(ids[name], _stage_label(name, details), **look)
     for edge in edges:
         look = _EDGES[edge["kind"]] | (marked if edge["from"] in highlight and edge["to"] in highlight else {})

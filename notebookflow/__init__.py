@@ -30,12 +30,16 @@ from notebookflow.version import __version__
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
+    from notebookflow.viz.dashboard import dashboard
+    from notebookflow.viz.explorer import explore
     from notebookflow.viz.topology import draw
 
 # Loaded on first use, so that importing the package loads no pandas, widget or server module.
 _LAZY = {
     "Diff": "archive.diff",
+    "dashboard": "viz.dashboard",
     "draw": "viz.topology",
+    "explore": "viz.explorer",
     "runs": "archive.runs",
 }
 
@@ -59,8 +63,10 @@ __all__ = [
     "__version__",
     "always",
     "console",
+    "dashboard",
     "draw",
     "every",
+    "explore",
     "inbox",
     "join",
     "on_eof",

@@ -20,14 +20,19 @@ def chain(trial: Trial, generated: bool = False) -> object:
 
 
 def bank(trial: Trial, generated: bool = False) -> object:
+    flow, answer = bank_flow(trial, generated)
+    _run(trial, flow, ["accounts", "entries", "post", "book"])
+    return answer
+
+
+def bank_flow(trial: Trial, generated: bool) -> tuple[nf.Flow, object]:
     deliver, answer = work.snapshot_sink()
     accounts = nf.source("accounts", work.Account, work.accounts())
     entries = nf.source("entries", work.Entry, work.prepared(work.entries(trial.size), generated))
     post = nf.join(catalog=accounts, on="account_id")(work.post)
     book = nf.stateful(key="account_id", initial_from=work.open_ledger, output=work.snapshot, emit=nf.always)(work.book)
     path = entries >> post >> book >> nf.sink(deliver)
-    _run(trial, nf.Flow("bank", path, journals=trial.folder), ["accounts", "entries", "post", "book"])
-    return answer
+    return nf.Flow("bank", path, journals=trial.folder), answer
 
 
 def rollup(trial: Trial, generated: bool = False) -> object:

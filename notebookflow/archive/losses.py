@@ -41,8 +41,8 @@ class Failure(NamedTuple):
     fatal: bool
 
 
-def _side_rows(history: History, stage: str, table: str) -> Iterator[dict[str, Any]]:
-    for batch in history.journal(side(stage, table)).batches():
+def _side_rows(history: History, stage: str, table: str, start: int = 0) -> Iterator[dict[str, Any]]:
+    for batch in history.journal(side(stage, table)).batches(start):
         yield from batch.to_pylist()
 
 
@@ -77,10 +77,23 @@ def drops(history: History, stage: str | None) -> list[Drop]:
 
 def failures(history: History) -> list[Failure]:
     """Stage by stage, and then the failure that stopped the run."""
+    found = _recorded(history, dict.fromkeys(history.manifest["stages"], 0))
+    if last := history.manifest.get("failure"):
+        found.append(_failure(last["stage"], None, None, last["origin"], last)._replace(fatal=True))
+    return found
+
+
+def latest_failure(history: History, stage: str) -> Failure | None:
+    """The last failure that a stage recorded and went on from."""
+    rows = history.journal(side(stage, ERRORS)).rows
+    return _recorded(history, {stage: rows - 1})[0] if rows else None
+
+
+def _recorded(history: History, starts: dict[str, int]) -> list[Failure]:
     found = []
-    for name in history.manifest["stages"]:
+    for name, start in starts.items():
         upstream = StageReader(history, name).upstream
-        for row in _side_rows(history, name, ERRORS):
+        for row in _side_rows(history, name, ERRORS, start):
             seq = None if row["_edge"] == OWN else _known(row["_parent"])
             found.append(_failure(name, None if seq is None else upstream[row["_edge"]], seq, row["_origin"], row))
     places = {
@@ -90,8 +103,6 @@ def failures(history: History) -> list[Failure]:
     }
     for number, event in zip(places, events_at(history, list(places.values())), strict=True):
         found[number] = found[number]._replace(event=event)
-    if last := history.manifest.get("failure"):
-        found.append(_failure(last["stage"], None, None, last["origin"], last)._replace(fatal=True))
     return found
 
 

@@ -145,3 +145,7 @@ class Operator:
 
     def state(self) -> Any:
         raise NotImplementedError
+
+    def peek(self, limit: int) -> tuple[int | None, list[tuple[Any, Any]]]:
+        """How many keys the state has (None if it is not keyed), and the first of them with their values, uncopied."""
+        raise NotImplementedError

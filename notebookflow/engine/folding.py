@@ -66,6 +66,12 @@ class Folding(Operator):
             return copy_value(dict(zip(slots.keys_, slots.states, strict=True)), {})
         return copy_value(slots.states[0] if slots else None if self._initial is NO_INITIAL else self._initial, {})
 
+    def peek(self, limit: int) -> tuple[int | None, list[tuple[Any, Any]]]:
+        first = list(zip(self._slots.keys_[:limit], self._slots.states[:limit], strict=True))
+        if self._stage.key:
+            return len(self._slots), first
+        return None, first or ([] if self._initial is NO_INITIAL else [(None, self._initial)])
+
     def _seed(self, event: Any) -> Any:
         if self._stage.initial_from:
             # Copied both ways: the event is about to be folded, and the result may be shared with other keys.

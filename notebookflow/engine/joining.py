@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import compress, pairwise, repeat
+from itertools import compress, islice, pairwise, repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -50,6 +50,9 @@ class Joining(Operator):
 
     def state(self) -> dict[Any, Any]:
         return {key: copy_value(self._rows[seq]) for key, seq in self._seqs.items()}
+
+    def peek(self, limit: int) -> tuple[int | None, list[tuple[Any, Any]]]:
+        return len(self._seqs), [(key, self._rows[seq]) for key, seq in islice(self._seqs.items(), limit)]
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         events, refs, how = inputs.objects(), inputs.refs, self._stage.how

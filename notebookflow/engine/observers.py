@@ -22,6 +22,9 @@ class Observer:
     def on_catch_up(self, origins: int) -> None:
         """A resume has rebuilt its state as far as this many origins."""
 
+    def on_input(self) -> None:
+        """Live input has been admitted."""
+
     def on_console(self, stage: str, text: str) -> None:
         """A console sink has something to show."""
 

@@ -25,6 +25,7 @@ from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.events.tables import is_dataframe, rows_of, with_named_index
 from notebookflow.events.validation import invalid_input, validator_for
 from notebookflow.graph.feeds import Inbox
+from notebookflow.graph.stages import Stage
 
 if TYPE_CHECKING:
     from notebookflow.engine.flow import Flow
@@ -60,6 +61,37 @@ class Run:
     def changed_handlers(self) -> list[str]:
         """In a resume, the stages whose code is not what it was."""
         return list(self.runner.writer.manifest.get("resume", {}).get("changed_handlers", []))
+
+    @property
+    def is_open(self) -> bool:
+        """It has not completed, failed or been stopped."""
+        return self.runner.is_open
+
+    @property
+    def is_busy(self) -> bool:
+        """Some thread is at work in it."""
+        return self.runner.is_busy
+
+    @property
+    def rate(self) -> float | None:
+        """The `rate` that it was last played at."""
+        return self._rate
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return dict(self.runner.topology.stages)
+
+    @property
+    def inboxes(self) -> dict[str, type]:
+        """The event class of each source that `send` can admit to. A replay has none."""
+        topology = self.runner.topology
+        sources = {} if "replay" in self.runner.writer.manifest else topology.sources
+        return {name: topology.classes[name][0] for name, stage in sources.items() if isinstance(stage.feed, Inbox)}
+
+    @property
+    def console(self) -> list[tuple[str, str]]:
+        """The latest of what its console sinks printed, each as the sink's name and the text."""
+        return list(self.runner.console.copy())
 
     def step(self, n: int = 1) -> Step:
         """Take up to `n` source events through the whole flow, pausing first. It never waits for live input."""
@@ -185,6 +217,25 @@ class Run:
                 runner.is_state_stale = False
             return runner.machine.operators[name].state()
 
+    @contextmanager
+    def peek(self, stage: str, limit: int) -> Iterator[tuple[int | None, list[tuple[Any, Any]]] | None]:
+        """Hold the run between ticks, and lend a stage's number of keys and its first `limit` keys and states.
+
+        Nothing is copied, so change and keep none of it. Where `state` would have to rebuild it, this gives None.
+        """
+        runner, name = self.runner, keeping_state(self.runner.topology, stage)
+        if runner.catch_up:
+            yield None
+            return
+        with runner.turn():
+            yield None if runner.is_state_stale else runner.machine.operators[name].peek(limit)
+
+    def end_input(self) -> None:
+        """Admit no more. Stepping or playing through what is left then completes the run."""
+        with self.runner.turn():
+            self.runner.prepare()
+            self.runner.schedule.end_input("the run is finishing")
+
     def finish(self) -> Archive:
         """End the input and drain it. The run is then `completed`."""
         return self.drain(wait_for_feeds=False)
@@ -203,8 +254,7 @@ class Run:
                     if self._advance(ALL) is None:
                         with runner.changed:
                             runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, 1)
-                with runner.turn():
-                    runner.schedule.end_input("the run is finishing")
+                self.end_input()
                 while runner.is_open:
                     self._advance(ALL)
         except KeyboardInterrupt:

@@ -51,7 +51,7 @@ class Runner:
         self.max_rounds = max_rounds
         self.machine = Machine(topology, max_rounds)
         self.changed = threading.Condition()  # Input has arrived, a tick is done, or the status has changed.
-        self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self.notify)
+        self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self._on_arrival)
         self.schedule = Schedule(topology, self.admissions, manifest["identity"], self.records)
         replay = manifest.get("replay") or manifest.get("fork") or {}
         self.replayed_origins: int = replay.get("origins", 0)
@@ -99,6 +99,10 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         return self._holder is not None
+
+    def _on_arrival(self) -> None:
+        self.notify()
+        self._tell(Observer.on_input)
 
     def notify(self) -> None:
         with self.changed:

@@ -27,7 +27,11 @@ _SETTINGS = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,  # Otherwise a table's name could mean one of this module's variables.
 }
-_NO_TABLE = re.compile(r"Table with name (.*?) does not exist!", re.DOTALL)
+# DuckDB takes a name such as "prices.csv" for a file's, if there is no such table.
+_NO_TABLE = re.compile(
+    r"Catalog Error: Table with name (?P<table>.+?) does not exist!"
+    r'|Permission Error: Cannot access file "(?P<file>.+?)" -'
+)
 _WIDE_INTEGERS = ("HUGEINT", "UHUGEINT", "UBIGINT")
 
 
@@ -53,19 +57,17 @@ def query(history: History, text: str, parameters: Parameters, envelope: bool) -
 
 def _missing_stage(error: duckdb.Error, stages: list[str], loaded: Mapping[str, pa.Table]) -> str:
     """The stage whose absence caused the error. Any other error is raised."""
-    missing = _NO_TABLE.search(str(error)) if isinstance(error, duckdb.CatalogException) else None
-    if not missing:
+    missing = _NO_TABLE.match(str(error))
+    name = (missing["table"] or missing["file"]).lower() if missing else None
+    for stage in stages:
+        if stage not in loaded and name in (stage.lower(), _quoted(stage).lower()):
+            return stage
+    if missing and missing["table"]:
+        message = f"This run has no stage {missing['table']}. In SQL its stages are {', '.join(map(_quoted, stages))}."
+    else:
         columns = [f"\n{_quoted(stage)} has {', '.join(table.column_names)}." for stage, table in loaded.items()]
-        raise QueryError(f"{error}{''.join(columns) if isinstance(error, duckdb.BinderException) else ''}") from None
-    found = [stage for stage in stages if missing[1].lower() in (stage.lower(), _quoted(stage).lower())]
-    if len(found) > 1:
-        raise QueryError(
-            f"SQL ignores case, so it cannot tell {' from '.join(map(repr, found))}. Use frame()."
-        ) from None
-    if not found or found[0] in loaded:
-        known = ", ".join(map(_quoted, stages))
-        raise QueryError(f"This run has no stage {missing[1]}. In SQL its stages are {known}.") from None
-    return found[0]
+        message = f"{error}{''.join(columns) if isinstance(error, duckdb.BinderException) else ''}"
+    raise QueryError(message) from None
 
 
 def _quoted(name: str) -> str:
@@ -86,9 +88,10 @@ def _run(text: str, parameters: Parameters, tables: Mapping[str, pa.Table]) -> p
         connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false; set enable_external_access = false")
         for stage, table in tables.items():
             connection.register(stage, table)
-        connection.execute(text, parameters)
-        kinds = [str(column[1]) for column in connection.description or ()]
-        result = pa.table(connection.arrow())
+        relation = connection.sql(text, params=parameters)
+        if relation is None:
+            raise QueryError("That statement gives no rows. sql() only reads, and keeps nothing between calls.")
+        kinds, result = list(map(str, relation.types)), relation.to_arrow_table()
     fields: dict[str, Field] = {}
     for name, column, kind in zip(result.column_names, result.columns, kinds, strict=True):
         label, copies = name, 0

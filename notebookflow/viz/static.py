@@ -54,7 +54,7 @@ def _graph(manifest: Manifest, counts: list[StageCounts]) -> str:
         svg = str(picture.pipe("svg", encoding="utf-8"))
     except ImportError:
         return picture.fallback_html
-    return '<svg style="max-width:100%;height:auto"' + svg.partition("<svg")[2]
+    return theme.image(svg, f"The stages of {manifest['flow']}")
 
 
 def _summary(counts: list[StageCounts]) -> str:

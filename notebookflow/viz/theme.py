@@ -7,6 +7,7 @@ notebook that is not trusted, the tags alone still say what changed. Arguments n
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from urllib.parse import quote
 
 from notebookflow.viz.markup import escape
 
@@ -55,6 +56,13 @@ def line(*html: str, gap_px: int = 12) -> str:
 
 def code(lines: Iterable[str]) -> str:
     return f'<div style="{CODE}">{"<br>".join(map(escape, lines))}</div>'
+
+
+def image(svg: str, description: str) -> str:
+    """An SVG file as an image. JupyterLab shows that in a notebook that is not trusted, where it strips an `<svg>`."""
+    # Attributes stay legible, so that a notebook's tests can compare a graph's text and ignore its geometry.
+    data = quote(svg[svg.index("<svg") :], safe=' ="/:,;()')
+    return f'<img alt="{escape(description)}" style="max-width:100%" src=\'data:image/svg+xml,{data}\'>'
 
 
 def cell(html: str, style: str = "") -> str:

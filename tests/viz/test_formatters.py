@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import pytest
+from real_parts import ROOT
 
 import notebookflow as nf
 from notebookflow.viz.markup import CELL_CHARACTERS_MAX
@@ -79,3 +80,12 @@ def test_flows_and_steps_display_in_jupyterlab(lab):
     assert graph.locator("img").evaluate("async image => { await image.decode(); return image.naturalWidth }") > 100
     assert graph.locator(".jp-OutputArea-output").count() == 1  # No warning beside it.
     assert "Word(text='<b>$1 or $2</b>')" in notebook.run(1).locator("tbody tr").first.inner_text()
+
+
+def test_a_saved_notebook_shows_its_graph_and_diff_before_it_is_run_or_trusted(lab):
+    page = lab.open(ROOT / "notebooks" / "audit.ipynb").page
+    graph = page.get_by_alt_text("The stages of takings")
+    assert graph.evaluate("async image => { await image.decode(); return image.naturalWidth }") > 100
+    fixed = page.locator(".jp-OutputArea ins").last
+    assert fixed.inner_text() == "Decimal('120.00')"
+    assert fixed.evaluate("cell => getComputedStyle(cell).backgroundColor") != "rgba(0, 0, 0, 0)"

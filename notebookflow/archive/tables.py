@@ -91,8 +91,8 @@ def _child(array: pa.Array, name: str) -> pa.Array:
 
 
 def _struct(children: dict[str, pa.Array], like: pa.Array) -> pa.Array:
-    if not children:
-        return like
+    if not children:  # Parquet has no struct without fields.
+        return pa.array(["{}"] * len(like), TEXT, mask=like.is_null())
     return pa.StructArray.from_arrays(list(children.values()), list(children), mask=like.is_null())
 
 

@@ -28,9 +28,30 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _json: Callable[[Any], bytes] = partial(pydantic_core.to_json, inf_nan_mode="strings", bytes_mode="base64")
 
 
+def _values(field: Field) -> list[Any]:
+    is_plain = field.schema["type"] in ("int", "float", "bool", "str")
+    return field.values() if is_plain else list(map(_with_times_as_text, field.values()))
+
+
+def _with_times_as_text(value: Any) -> Any:
+    """pydantic would round an offset to minutes, and write a long duration in years, which have no one length."""
+    match value:
+        case dt.datetime() | dt.time():
+            return value.isoformat()
+        case dt.timedelta():
+            size = abs(value)
+            seconds = f"{size.seconds}.{size.microseconds:06}".rstrip("0").rstrip(".")
+            return f"{'-' if value.days < 0 else ''}P{size.days}DT{seconds}S"
+        case dict():
+            return {key: _with_times_as_text(item) for key, item in value.items()}
+        case list() | tuple() | set() | frozenset():
+            return list(map(_with_times_as_text, value))
+    return value
+
+
 def write_jsonl(file: BinaryIO, batch: Batch) -> None:
     """An object for each row. What JSON has no exact form for is a string: a Decimal, `nan`, a time, bytes."""
-    for row in zip(*(field.values() for field in batch.values()), strict=True):
+    for row in zip(*(_values(field) for field in batch.values()), strict=True):
         file.write(_json(dict(zip(batch, row, strict=True))) + b"\n")
 
 
@@ -51,7 +72,7 @@ def spreadsheet_text(text: str) -> str:
 def _csv_column(field: Field) -> pa.Array:
     if field.array is not None and field.schema["type"] in ("int", "float", "bool"):
         return field.array
-    return pa.array(map(_csv_cell, field.values()), TEXT)
+    return pa.array(map(_csv_cell, _values(field)), TEXT)
 
 
 def _csv_cell(value: Any) -> str | None:
@@ -59,8 +80,6 @@ def _csv_cell(value: Any) -> str | None:
         return value and spreadsheet_text(value)
     if type(value) in (int, float, Decimal):
         return str(value)
-    if isinstance(value, dt.datetime):
-        return value.isoformat()
     text = _json(value).decode()
     return spreadsheet_text(pydantic_core.from_json(text) if text.startswith('"') else text)
 

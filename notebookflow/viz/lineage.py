@@ -34,7 +34,7 @@ def lineage_html(trace: pd.DataFrame) -> str:
     return theme.card(
         theme.line(*title, gap_px=2),
         '<div style="display:flex;flex-wrap:wrap;align-items:flex-start;gap:10px 24px;margin-top:12px">',
-        lineage_graph(trace).inline(),
+        lineage_graph(trace).inline("The lineage graph"),
         f'<div style="flex:1 1 420px">{theme.grid(list(map(str, trace.columns)), _rows(trace), ["seq"])}</div></div>',
     )
 

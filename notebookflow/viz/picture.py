@@ -10,6 +10,8 @@ from typing import Any
 
 import graphviz
 
+from notebookflow.viz import theme
+
 _LAYING_OUT = threading.Lock()  # Graphviz keeps its parser and layout state in globals.
 
 
@@ -28,6 +30,14 @@ class Picture(graphviz.Digraph):  # type: ignore[misc]
                 _library().AGraph(string=self.source).draw(format=format or self.format, prog=engine or self.engine)
             )
         return data.decode(encoding) if encoding else data
+
+    def inline(self, description: str) -> str:
+        """The picture as part of an HTML page."""
+        try:
+            svg = str(self.pipe("svg", encoding="utf-8"))
+        except ImportError:
+            return self.fallback_html
+        return theme.image(svg, description)
 
     def _repr_mimebundle_(
         self, include: Iterable[str] | None = None, exclude: Iterable[str] | None = None, **_: object

@@ -50,11 +50,7 @@ def _graph(manifest: Manifest, counts: list[StageCounts]) -> str:
 
     notes = {row.stage: f"{row.emitted:,} {'delivered' if row.kind == 'sink' else 'emitted'}" for row in counts}
     picture = topology(manifest, notes, [manifest["failure"]["stage"]] if manifest.get("failure") else [])
-    try:
-        svg = str(picture.pipe("svg", encoding="utf-8"))
-    except ImportError:
-        return picture.fallback_html
-    return theme.image(svg, f"The stages of {manifest['flow']}")
+    return picture.inline(f"The stages of {manifest['flow']}")
 
 
 def _summary(counts: list[StageCounts]) -> str:

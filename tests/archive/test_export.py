@@ -23,6 +23,11 @@ class Price:
     amount: Decimal | None
 
 
+@dataclass
+class Mark:
+    pass
+
+
 class Loose(BaseModel, extra="allow"):
     n: int
 
@@ -56,6 +61,7 @@ def read(path):
         (list[Decimal], [[], [Decimal("1.5")], [Decimal("2.25")]], None),
         (Price | None, [None, Price(None), Price(Decimal("1.5"))], [None, {"amount": None}, {"amount": 1.5}]),
         (bytes, [b"\xff"], None),
+        (Mark | None, [Mark(), None], ["{}", None]),
     ],
 )
 def test_parquet_has_one_type_that_holds_every_batch(tmp_path, annotation, values, expected):
@@ -69,6 +75,7 @@ def test_parquet_has_one_type_that_holds_every_batch(tmp_path, annotation, value
         (float, [0.1 + 0.2, nan, -inf], [0.1 + 0.2, "NaN", "-Infinity"], ["0.30000000000000004", "nan", "-inf"]),
         (Decimal, [Decimal("-1.10")], ["-1.10"], ["-1.10"]),
         (dt.datetime, [OSLO], [OSLO.isoformat()], [OSLO.isoformat()]),
+        (list[dt.timedelta], [[-dt.timedelta(400, 10)]], [["-P400DT10S"]], ['["-P400DT10S"]']),
         (bytes, [b"\xff"], ["_w=="], ["_w=="]),
         (Price, [Price(Decimal("1.10"))], [{"amount": "1.10"}], ['{"amount":"1.10"}']),
         (str, ['é,"\r\n'], ['é,"\r\n'], ['é,"\r\n']),

@@ -95,7 +95,7 @@ def test_any_stage_name_can_be_quoted(tmp_path, name):
         ("select * from sale", 'no stage sale. In SQL its stages are "sales", "shop"'),
         ("select cost from sales", '"sales" has seq, shop, units, price'),
         ("selec 1", "syntax error"),
-        ("create table kept as from sales", "only reads"),
+        ("-- x", "only reads"),
         (" ", "takes a query"),
     ],
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import Diff
@@ -11,6 +11,9 @@ from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
 from notebookflow.engine.step import Step
 from notebookflow.viz.static import archive_html, diff_html, step_html
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def register() -> None:
@@ -20,18 +23,28 @@ def register() -> None:
         return
     shell.display_formatter.mimebundle_formatter.for_type(Flow, _flow_bundle)
     if hasattr(shell, "kernel"):  # A terminal shows no widgets, and its console sinks must go on printing.
-        shell.display_formatter.mimebundle_formatter.for_type(Run, _run_bundle)
+        shell.display_formatter.ipython_display_formatter.for_type(Run, _display_run)
     for kind, html in ((Archive, archive_html), (Diff, diff_html), (Step, step_html)):
         shell.display_formatter.formatters["text/html"].for_type(kind, html)
+    # By name, because the class needs pandas.
+    shell.display_formatter.formatters["text/html"].for_type_by_name(
+        "notebookflow.archive.lineage_frame", "Lineage", _lineage_html
+    )
 
 
-def _run_bundle(run: Run) -> dict[str, Any]:
+def _display_run(run: Run) -> None:
     from notebookflow.viz.cells import output_forgetter
     from notebookflow.viz.dashboard import dashboard
 
     board = dashboard(run)
     board.on_close.callback(output_forgetter(run))  # Or `Out` would keep every run of a re-run cell open.
-    return board._repr_mimebundle_() | {"text/plain": repr(run)}
+    board._ipython_display_()
+
+
+def _lineage_html(trace: pd.DataFrame) -> str:
+    from notebookflow.viz.lineage import lineage_html
+
+    return lineage_html(trace)
 
 
 def _flow_bundle(flow: Flow) -> dict[str, bytes | str]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ class Walk:
     """The rows found so far, starting from row `seq` of `stage`. With `to`, only that stage's are of interest."""
 
     def __init__(self, history: History, stage: str, seq: int, to: str | None, forward: bool) -> None:
-        if isinstance(seq, bool) or not isinstance(seq, Integral):
+        if isinstance(seq, bool) or not isinstance(seq, int | np.integer):
             raise TypeError(f"seq is the number of one row, as in the index of frame({stage!r}), not {seq!r}.")
         self.history, self.start, self.forward = history, (stage, int(seq)), forward
         self.found: dict[str, Indices] = defaultdict(lambda: joined([]))
@@ -83,7 +82,7 @@ class Walk:
 
 
 def trace(history: History, stage: str, seq: int, to: str | None, limit: int | None) -> Walk:
-    if limit is not None and (not isinstance(limit, Integral) or limit < 1):
+    if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
         raise ValueError(f"limit is a number of inputs, 1 or more, not {limit!r}.")
     walk = Walk(history, stage, seq, to, forward=False)
     for reader, rows in walk:

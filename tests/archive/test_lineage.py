@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import interpreter
+import numpy as np
 import pandas as pd
 import pytest
 from plans import build
@@ -16,6 +17,8 @@ from random_plans import random_plan
 
 import notebookflow as nf
 from notebookflow.archive.journal import Journal
+from notebookflow.engine.batches import Outcome
+from notebookflow.engine.folding import Folding
 
 SEEDS = range(int(os.environ.get("PLAN_SEEDS", 24)))
 EVERY_ROW_MAX = 12  # Of a plan with more rows, this many are sampled.
@@ -166,6 +169,27 @@ def test_only_the_blocks_that_are_needed_are_read(totals, monkeypatch):
         rows.clear()
         follow()
         assert min(rows) > 70
+
+
+def test_an_input_may_be_folded_into_several_slots_late_and_in_any_order(monkeypatch):
+    slots = [[2, 0, 1], [4, 1], [3, 4, 0]]
+
+    def end(self, origin):
+        folded = np.array([(origin, 0, seq, slot) for slot, seqs in enumerate(slots) for seq in seqs]).T
+        events, _ = self._emitter.pack([Sale("a", slot) for slot in range(len(slots))], {})
+        return [Outcome(events, folded[:, np.cumsum(list(map(len, slots))) - 1], folded=folded)]
+
+    monkeypatch.setattr(Folding, "advance", lambda self, inputs: [Outcome(processed=inputs.refs)])
+    monkeypatch.setattr(Folding, "end", end)
+    archive = nf.Flow("overlapping", sales(5) >> total, max_batch=2).run()
+    assert [list(archive.trace("total", slot, to="sales").index) for slot in range(3)] == list(map(sorted, slots))
+    assert [list(archive.fate("sales", seq, to="total").index) for seq in range(5)] == [
+        [0, 2],
+        [0, 1],
+        [0],
+        [2],
+        [1, 2],
+    ]
 
 
 def test_a_damaged_folded_journal_is_refused(totals):

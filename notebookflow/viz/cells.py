@@ -27,12 +27,17 @@ def claim(title: str, close: Callable[[], None]) -> None:
             return
         cell, execution = request["metadata"].get("cellId") or request["content"]["code"], request["header"]["msg_id"]
     else:
-        cell, execution = (title, shell.history_manager.input_hist_raw[-1]), shell.last_execution_result
+        cell, execution = (title, shell.user_ns["In"][-1]), shell.last_execution_result
     earlier, closers = _made.get(cell, (execution, []))
     if earlier != execution:
         while closers:
             closers.pop()()
     _made[cell] = execution, [*closers, close]
+
+
+def is_in_jupyterlab() -> bool:
+    """JupyterLab and Notebook 7 list the deleted cells in each request to run one."""
+    return "deletedCells" in getattr(get_ipython(), "parent_header", {}).get("metadata", {})
 
 
 def output_forgetter(value: object) -> Callable[[], None]:

@@ -11,6 +11,7 @@ from importlib import resources
 from typing import Any
 
 import ipywidgets as w
+from IPython.display import display
 
 from notebookflow.errors import FlowError
 from notebookflow.viz import cells
@@ -60,6 +61,17 @@ class Panel(w.VBox):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {**super()._repr_mimebundle_(**options), "text/html": self.static_html()}
+
+    def _ipython_display_(self) -> None:
+        if self.is_closed:
+            print(f"{self!r} is closed.")
+            return
+        bundle = self._repr_mimebundle_()
+        if cells.is_in_jupyterlab():
+            # It never falls back from a widget that its kernel lacks. So the copy is an output of its own, which
+            # the live widget's style sheet hides.
+            display({"text/html": f'<div class="nf-saved">{bundle.pop("text/html")}</div>'}, raw=True)
+        display(bundle, raw=True)
 
     @contextmanager
     def showing_errors(self) -> Iterator[None]:

@@ -132,7 +132,7 @@ class Dashboard(Panel):
         chosen = next(row for row in counts if row.stage == stage)
         if fatal := history.manifest.get("failure"):
             counts = [row._replace(failed=max(row.failed, row.stage == fatal["stage"])) for row in counts]
-        self.graph.value = views.graph(history.manifest, counts, rates, lit)
+        self.graph.value = views.themed(views.picture(history.manifest, counts, rates, lit))
         self.counts.value = views.counts_table(counts, rates, lit)
         self.plot.value = views.throughput([sample[stage] for sample in self._rates.samples])
         if self._events_shown != chosen:
@@ -169,7 +169,7 @@ class Dashboard(Panel):
             counts = history_counts(history)
             parts = [
                 f"<p><b>{escape(self.run.flow.name)}</b>: {self.run.status}. Run this cell for the live dashboard.</p>",
-                views.graph(history.manifest, counts, {}, ()),
+                views.picture(history.manifest, counts, {}, ()).inline("The stages and their counts"),
                 views.counts_table(counts, {}, ()),
                 *(views.latest_events(history, row) for row in counts if row.stage == self.stage.value and row.emitted),
                 self.failure.value,

@@ -21,6 +21,7 @@ from notebookflow.errors import HandlerError
 from notebookflow.events.records import is_record
 from notebookflow.viz.dashboard.refreshing import SAMPLES_MAX
 from notebookflow.viz.markup import CELL_CHARACTERS_MAX, escape
+from notebookflow.viz.picture import Picture
 from notebookflow.viz.topology import topology
 from notebookflow.viz.widgets import error_html, preformatted
 
@@ -51,19 +52,23 @@ def passed_on(row: StageCounts) -> int:
     return row.processed if row.kind == "source" else row.emitted
 
 
-def graph(
+def picture(
     description: Mapping[str, Any], counts: list[StageCounts], rates: Mapping[str, float], lit: Collection[str]
-) -> str:
+) -> Picture:
     notes = {}
     for row in counts:
         flowing = f"{passed_on(row):,}" + (f" · {per_second(rates[row.stage])}" if rates.get(row.stage) else "")
         lost = [f"{count:,} {what}" for what, count in (("dropped", row.dropped), ("failed", row.failed)) if count]
         notes[row.stage] = "\n".join([flowing.center(NOTE_WIDTH), *lost])
-    picture = topology(description, notes, lit)
+    return topology(description, notes, lit)
+
+
+def themed(graph: Picture) -> str:
+    """As part of the page, where the theme's colours can reach it."""
     try:
-        svg = str(picture.pipe("svg", encoding="utf-8"))
+        svg = str(graph.pipe("svg", encoding="utf-8"))
     except ImportError:
-        return picture.fallback_html
+        return graph.fallback_html
     return svg[svg.index("<svg") :]
 
 

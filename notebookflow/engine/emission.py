@@ -17,7 +17,6 @@ import numpy as np
 
 from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
 from notebookflow.events.codec import Codec, Events, Indices
-from notebookflow.events.records import copy_value
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import Returns
 
@@ -50,6 +49,7 @@ class Emitter:
     def __init__(self, codec: Codec, returns: Returns) -> None:
         self._codec = codec
         self._returns = returns
+        self.copy = codec.copy_one
         # An object whose reference count is above this is copied.
         self.alone = -1 if codec.nested else _count_of_one_holder() if codec.mutable else sys.maxsize
         self.result_alone = sys.maxsize if returns.many else self.alone
@@ -58,11 +58,13 @@ class Emitter:
         """`function`, with several results taken as they come: a generator may change one before the next."""
         if not self._returns.many:
             return function
-        alone = self.alone
+        alone, copy = self.alone, self.copy
 
         def listed(*arguments: Any) -> list[Any]:
             items = function(*arguments) or ()
-            return [copy_value(item) if getrefcount(item) > alone else item for item in items if item is not None]
+            # A list that nothing else holds is one more holder of each of its items, and a harmless one.
+            most = alone + (type(items) is list and getrefcount(items) <= alone)
+            return [copy(item) if getrefcount(item) > most else item for item in items if item is not None]
 
         return listed
 
@@ -84,7 +86,7 @@ class Emitter:
                     elif result is events[len(results)] and getrefcount(result) <= passed_on:
                         append(result)
                     else:
-                        append(copy_value(result))
+                        append(self.copy(result))
                 if len(results) < len(events):  # `map` took the handler's StopIteration for its own; get it again.
                     function(*(column[len(results)] for column in columns))
                     raise StopIteration

@@ -163,7 +163,7 @@ class Folding(Operator):
         )
         in_place, may_be_none = stage.results == [type(None)], type(None) in stage.results
         each, triggered = stage.emit == always, stage.emit not in (always, on_eof)
-        pending = iter(slots)
+        pending, copy = iter(slots), self._emitter.copy
         try:
             for slot, event in zip(pending, events, strict=False):
                 state = states[slot]
@@ -180,7 +180,7 @@ class Folding(Operator):
                         )
                 if each:
                     result = output(keys[slot], state)
-                    append(copy_value(result) if getrefcount(result) > alone else result)
+                    append(copy(result) if getrefcount(result) > alone else result)
                 elif triggered:
                     place = len(slots) - length_hint(pending) - 1
                     self._changed[slot] = names[place]
@@ -199,7 +199,7 @@ class Folding(Operator):
 
     def _snapshot(self, slot: int) -> Any:
         result = self._output(self._slots.keys_[slot], self._slots.states[slot])
-        return copy_value(result) if getrefcount(result) > self._emitter.result_alone else result
+        return self._emitter.copy(result) if getrefcount(result) > self._emitter.result_alone else result
 
     def end(self, origin: int) -> list[Outcome]:
         if not self._slots and not self._stage.key and self._initial is not NO_INITIAL:

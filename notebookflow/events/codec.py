@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events.columns import Event, Variant
-from notebookflow.events.records import copy_value, per_class
+from notebookflow.events.copiers import copier_for
+from notebookflow.events.records import per_class
 from notebookflow.events.scalars import Notes
 from notebookflow.events.schema import Schema, describe, event_type, is_definition_of, shape
 from notebookflow.events.tagged import Classes, Unstorable
@@ -29,6 +30,7 @@ class Codec:
         self.type: pa.DataType = self._root.type
         self.shapes = [(name, shape(event.schema)) for name, event in self.events.items()]
         self.mutable = self._root.mutable
+        self.copy_one = copier_for(self._root)
         self.nested = any(event.nested for event in self.events.values())
 
     def encode(self, objects: list[Any]) -> Events:
@@ -57,7 +59,7 @@ class Codec:
             return objects
         if self.only and self.only.access and not self.nested:
             return self.only.access.copy_all(objects)
-        return list(map(copy_value, objects))
+        return list(map(self.copy_one, objects))
 
 
 @per_class

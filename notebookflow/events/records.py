@@ -103,6 +103,26 @@ class RecordClass:
         values = map(dict.copy, self.rows(records))
         return self._models(len(records), values, map(set.copy, map(given_fields, records)), None)
 
+    def copier(self, parts: Sequence[tuple[str, Callable[[Any], Any]]]) -> Callable[[Any], Any]:
+        """A function that copies one model without extra fields, given how to copy each field that can change."""
+        cls = self.cls
+
+        def copy_model(model: Any) -> Any:
+            if type(model) is not cls:
+                return copy_value(model)
+            values = model.__dict__.copy()
+            for name, copy_part in parts:
+                if name in values:
+                    values[name] = copy_part(values[name])
+            twin = _new(cls)
+            _set_values(twin, values)
+            _set_given(twin, model.__pydantic_fields_set__.copy())
+            _set_extra(twin, None)
+            _set_private(twin, None)
+            return twin
+
+        return copy_model
+
     def _models(
         self, count: int, values: Iterable[Any], given: Iterable[Any], extra: Iterable[Any] | None
     ) -> list[Any]:

@@ -8,7 +8,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from itertools import chain
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from notebookflow.events.schema import describe, is_definition_of
 from notebookflow.events.tagged import JsonNumber, Unstorable, as_python
 
 PROBLEMS_SHOWN_MAX = 5
+PLAIN_DEPTH_MAX = 8  # Deeper data is validated an item at a time.
 _CALLS_USER_CODE = ("function", "post_init", "custom_init", "default_factory", "discriminator", "missing")
 
 
@@ -41,6 +43,8 @@ class Validator:
         self._pure = not any(node.get(key) for node in nodes for key in _CALLS_USER_CODE)
         enums = (known for known in self._classes.values() if issubclass(known, Enum))
         self._plain_types = IMMUTABLE.union([JsonNumber], enums)
+        # Pydantic builds typed containers anew, but passes an untyped value through as it is.
+        self._keeps_containers = any(word in json.dumps(self.codec.schemas) for word in ('"any"', '"extra"'))
         self._are_plain = self._plain_types.issuperset
 
     def parse_json(self, text: str | bytes) -> Any:
@@ -83,7 +87,7 @@ class Validator:
             if not self.codec.nested:
                 return item
         try:
-            return copy_value(item)
+            return self.codec.copy_one(item)
         except (TypeError, RecursionError):
             return item  # What cannot be copied cannot be stored either, and the codec names the field.
 
@@ -118,21 +122,34 @@ class Validator:
 
     def prefix(self, items: Sequence[Any]) -> tuple[Events, list[Problem]]:
         """The events before the first invalid item, and what is wrong with that item."""
-        if items and not self.codec.nested:
-            if type(items[0]) is self.cls and all_of(self.cls, items):
-                events, problems = self.store(list(items))
-                events.objects = events.objects and self.codec.copy(events.objects)
-                return events, problems
-            if self._pure and self._are_plain_dicts(items):
-                with suppress(ValidationError):
-                    return self.store(self._validate_all(items))
+        if items and type(items[0]) is self.cls and all_of(self.cls, items):
+            return self._detached(*self.store(list(items)))
+        if items and self._pure and all_of(dict, items) and self._hold_plain_data(items):
+            with suppress(ValidationError):
+                stored = self.store(self._validate_all(items))
+                return self._detached(*stored) if self._keeps_containers else stored
         objects: list[Any] = []
         invalid = self.fill(objects, items)
         events, unstorable = self.store(objects)
         return events, unstorable or invalid
 
-    def _are_plain_dicts(self, items: Sequence[Any]) -> bool:
-        return all_of(dict, items) and self._are_plain(map(type, chain.from_iterable(map(dict.values, items))))
+    def _detached(self, events: Events, problems: list[Problem]) -> tuple[Events, list[Problem]]:
+        events.objects = events.objects and self.codec.copy(events.objects)
+        return events, problems
+
+    def _hold_plain_data(self, rows: Sequence[dict[str, Any]]) -> bool:
+        """Whether there is nothing in these rows but lists, dicts and plain values. It looks a level at a time."""
+        values: Iterable[Any] = chain.from_iterable(map(dict.values, rows))
+        if not self.codec.nested:
+            return self._are_plain(map(type, values))
+        for _ in range(PLAIN_DEPTH_MAX):
+            level = list(values)
+            kinds = list(map(type, level))
+            if (containers := set(kinds) - self._plain_types) - {list, dict} or not containers:
+                return not containers
+            lists, dicts = (list(compress(level, map(is_, kinds, repeat(kind)))) for kind in (list, dict))
+            values = chain.from_iterable(chain(lists, dicts, map(dict.values, dicts)))
+        return False
 
     def store(self, objects: list[Any]) -> tuple[Events, list[Problem]]:
         """The events before the first that cannot be stored, and why that one cannot."""

@@ -11,14 +11,15 @@ import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.history import History
-from notebookflow.archive.layout import DROPPED, ERRORS, side
+from notebookflow.archive.layout import DROPPED, ERRORS, REPEATS, side
 from notebookflow.archive.reader import StageReader
 from notebookflow.archive.summary import plural
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.script import origins_upto
 from notebookflow.errors import ResumeError
+from notebookflow.viz.dashboard import views
 from notebookflow.viz.explorer.latest import Latest
-from notebookflow.viz.explorer.picker import cell, grid, note
+from notebookflow.viz.explorer.picker import grid, note
 from notebookflow.viz.explorer.rows import read_page
 from notebookflow.viz.markup import escape
 from notebookflow.viz.widgets import Panel, error_html, row, styled
@@ -40,8 +41,8 @@ class MomentView:
         self.position = styled(w.HTML(), "nf-position")
         self.bar = styled(row(self.back, self.slider, self.forward, self.position), "nf-timeline")
         self.counts, self.state = w.HTML(), styled(w.HTML(), "nf-scroll", "nf-past-state")
-        self.stage = w.Dropdown(tooltip="Stage whose state is shown")
-        self.widget = w.VBox([self.counts, row(w.HTML('<div class="nf-heading">State</div>'), self.stage), self.state])
+        self.stage = w.Dropdown(description="State of")
+        self.widget = w.VBox([self.counts, row(self.stage), self.state])
         panel.watch(self.slider, self._moved)
         panel.watch(self.stage, self._moved)
 
@@ -144,22 +145,14 @@ def counts_html(history: History, upto: int | None) -> str:
 def _losses(history: History, stage: str, table: str, origin: int) -> str:
     """An input that was rejected has no origin, and so no place in the history but its end."""
     journal = history.journal(side(stage, table))
-    count = journal.rows
+    count = journal.rows + (history.journal(side(stage, REPEATS)).rows if table == DROPPED else 0)
     if origin < history.origins:
-        origins = (batch["_origin"].to_numpy() for batch in journal.batches())
+        origins = (batch["_origin"].fill_null(-1).to_numpy() for batch in journal.batches())
         count = sum(int(((each >= 0) & (each < origin)).sum()) for each in origins)
     return f'<td class="nf-number {"nf-problem" if count else "nf-note"}">{count:,}</td>'
 
 
 def _state_html(state: Any, is_keyed: bool) -> str:
     if not is_keyed:
-        return f'<div class="nf-code">{escape(repr(state))}</div>'
-    if not state:
-        return note("No keys yet.")
-    rows = [
-        [cell(str(key)), f'<td class="nf-code">{escape(repr(value))}</td>']
-        for key, value in islice(state.items(), STATE_KEYS_MAX)
-    ]
-    left_out = len(state) - len(rows)
-    more = note(f"… and {plural(left_out, 'more key')}: flow.state(archive, stage, upto) has all.") if left_out else ""
-    return grid(["key", "state"], rows) + more
+        return views.state(None, [(None, state)])
+    return views.state(len(state), list(islice(state.items(), STATE_KEYS_MAX)))

@@ -70,7 +70,7 @@ def test_looking_at_everything_changes_nothing_on_disk(tmp_path, explore):
     assert explorer.events.rows.page == 0
     assert "doubled" in text(explorer.events.trace)
     set_to(explorer, explorer.moment.slider, 5)
-    assert text(explorer.moment.state) == "Total(value=20)"
+    assert text(explorer.moment.state) == "State value 20"
     assert "total stateful 5 of 25 0 0 4 value=20 3 value=12" in text(explorer.moment.counts)
     explorer.tabs["Summary"].click()
     assert "25 source events" in explorer._repr_mimebundle_()["text/html"]

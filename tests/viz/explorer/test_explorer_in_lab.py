@@ -28,13 +28,17 @@ def balance(state: Balance, entry: Entry) -> None:
     gate.wait()
     state.cents += entry.cents
 
+@nf.stateful(initial=Balance())
+def tally(state: Balance, entry: Entry) -> None:
+    state.cents += 1
+
 @nf.sink
 def out(event: Balance) -> None:
     with pathlib.Path("NAME.txt").open("a") as file:
         print(event.cents, file=file)
 
 entries = nf.source("entries", Entry, rows)
-flow = nf.Flow("NAME", entries >> balance >> out)
+flow = nf.Flow("NAME", entries >> balance >> out, entries >> tally)
 """
 BALANCES = [sum(range(n % 2, n + 1, 2)) for n in range(45)]
 
@@ -62,7 +66,7 @@ def titled(view, title):
 def test_every_control(lab, expect):
     notebook = lab.new(
         FLOW.replace("NAME", "bank") + "for _ in range(7): flow.run()",
-        "ex = nf.explore(flow)\nex",
+        "from notebookflow.viz.explorer import rows as search\nsearch.SCAN_MATCHES_MAX = 2\nnf.explore(flow)",
         "gate.clear()",
         "gate.set()",
         "_ = flow.run()",
@@ -84,6 +88,8 @@ def test_every_control(lab, expect):
     expect(table).not_to_contain_text("note")
     view.get_by_placeholder("Filter").fill("cents > 450")
     view.get_by_placeholder("Filter").press("Enter")
+    expect(view).to_contain_text("2 found in the first 44 of 45 rows")
+    button(view, "Search on").click()
     expect(view).to_contain_text("3 of 45 rows match")
     # The pointer goes to the row's text, so this fails if the clear buttons slip out of line with their rows.
     last = table.get_by_text("506", exact=True)
@@ -94,20 +100,22 @@ def test_every_control(lab, expect):
     button(view, "Summary").click()
     expect(view.get_by_text("received").locator("visible=true")).to_be_visible()
     button(view, "History").click()
-    expect(view.locator(".nf-past-state")).to_contain_text("Balance(cents=506)")
+    expect(view.locator(".nf-past-state")).to_contain_text("ada506")
 
     first = nf.runs(journals).run_id[0]
     titled(view.locator(".nf-explorer > .nf-row"), "Next page").click()
     titled(view, f"Show run {first}").click()
     expect(titled(view, f"Show run {first}")).to_contain_class("mod-info")
-    view.locator(".noUi-base").click()
+    view.locator(".nf-timeline .noUi-base").click()
     expect(view).to_contain_text("after 2")
     view.locator(".noUi-handle").press("Home")
     expect(view).to_contain_text("after 0 of 45")
     for title, position in [("One event on", 1), ("One event on", 2), ("One event on", 3), ("One event back", 2)]:
         titled(view, title).click()
         expect(view).to_contain_text(f"after {position} of 45")
-    expect(view.locator(".nf-past-state")).to_contain_text("Balance(cents=1)")
+    expect(view.locator(".nf-past-state")).to_contain_text("ada0bo1")
+    view.locator("select:visible").select_option("tally")
+    expect(view.locator(".nf-past-state")).to_contain_text("cents2")
     expect(button(view, "Resume")).to_be_disabled()
     expect(view.get_by_text("This run completed.")).to_be_visible()
     assert len(nf.runs(journals)) == 7
@@ -160,4 +168,28 @@ def test_a_stopped_run_resumes_after_the_kernel_restarts(lab, expect):
     runs = nf.runs(lab.folder / "journals" / "shop")
     assert runs[["status", "kind"]].values.tolist() == [["cancelled", "run"], ["completed", "resume"]]
     assert nf.Archive(runs.path[1]).frame("balance").cents.tolist() == delivered(lab, "shop") == BALANCES
+    notebook.page.close()
+
+
+HELD = """
+import gc, os, ipywidgets
+ex.wait()
+gc.collect()
+ours = [each for each in threading.enumerate() if each.name.startswith("notebookflow")]
+# The kernel's own sockets come and go.
+files = [name for name in os.listdir("/dev/fd") if "journals" in os.path.realpath(f"/dev/fd/{name}")]
+print(len(ours), len(files), len(ipywidgets.widgets.widget._instances), "held")
+"""
+
+
+def test_running_its_cell_again_closes_the_last_explorer(lab, expect):
+    notebook = lab.new(FLOW.replace("NAME", "again") + "_ = flow.run()", "ex = nf.explore(flow)\nex", HELD, HELD)
+    notebook.run(0)
+    notebook.run(1)
+    before = notebook.run(2).get_by_text("held").inner_text()
+    for _ in range(3):
+        view = notebook.run(1)
+    expect(notebook.run(3)).to_have_text(before)
+    titled(view, "Next page").click()
+    expect(titled(view, "Trace row 10")).to_be_visible()
     notebook.page.close()

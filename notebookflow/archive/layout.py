@@ -21,7 +21,7 @@ COMMITS, ADMISSIONS = "commits", "admissions"
 LANES = (COMMITS, ADMISSIONS)  # In reading order: a commit refers only to admissions made before it.
 
 # The side journals of a stage. A journal's id is the stage's name, or `side(stage, table)`.
-DROPPED, ERRORS, FOLDED, REPEATS = "dropped", "errors", "folded", "repeats"
+DROPPED, ERRORS, FOLDED, REPEATS, RECEIPTS = "dropped", "errors", "folded", "repeats", "receipts"
 REASONS = ("filtered", "unmatched", "late", "unrouted", "duplicate", "placeholder")
 
 _UNSAFE = re.compile(r"[^\w\- ]| $")

@@ -6,10 +6,10 @@ Callers that arrive while a sync is under way are committed together by the firs
 from __future__ import annotations
 
 import threading
-import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,43 +18,14 @@ import pyarrow as pa
 from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.journal import Cursor, payload, to_batch
 from notebookflow.archive.lane import Lane
-from notebookflow.archive.layout import REPEATS, count_key, side
+from notebookflow.archive.layout import RECEIPTS, REPEATS, count_key, side
 from notebookflow.engine.batches import OWN
 from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.receipts import Receipt, Receipts, as_batch, content_hash, key_hash
+from notebookflow.engine.requests import Offer, Request, live_envelope, offers
 from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput
-from notebookflow.events import tagged
-from notebookflow.events.scalars import TEXT
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.topology import Topology
-
-TIME = pa.timestamp("us", "UTC")
-SENDER = ("_actor", "_intent", "_metadata")
-
-
-def stamp(count: int) -> dict[str, pa.Array]:
-    """The envelope that every source event has."""
-    return {"_time": pa.Array.from_buffers(TIME, count, [None, pa.py_buffer(np.full(count, time.time_ns() // 1000))])}
-
-
-def sender(count: int, actor: str | None, intent: str | None, metadata: Any) -> dict[str, pa.Array]:
-    """The envelope that says who sent live events, and why."""
-    for name, value in (("actor", actor), ("intent", intent)):
-        if not isinstance(value, str | None):
-            raise InvalidInput(f"{name}= takes text, not a {type(value).__name__}.")
-    try:
-        texts = (actor, intent, None if metadata is None else tagged.dumps(metadata, None))
-        return {name: pa.repeat(pa.scalar(text, TEXT), count) for name, text in zip(SENDER, texts, strict=True)}
-    except (tagged.Unstorable, UnicodeEncodeError) as error:
-        raise InvalidInput(
-            f"actor=, intent= or metadata= cannot be journaled: {getattr(error, 'cause', error)}."
-        ) from None
-
-
-@dataclass(eq=False)
-class Request:
-    piece: Piece
-    admitted: int | None = None
-    error: BaseException | None = None
 
 
 @dataclass
@@ -65,6 +36,8 @@ class _Group:
     added: Counter[str] = field(default_factory=Counter)
     keys: defaultdict[str, dict[Any, int]] = field(default_factory=lambda: defaultdict(dict))
     repeats: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    receipts: defaultdict[str, dict[bytes, Receipt]] = field(default_factory=lambda: defaultdict(dict))
+    accepted: dict[Request, int] = field(default_factory=dict)
 
 
 class Admissions:
@@ -76,6 +49,7 @@ class Admissions:
         self._requests: deque[Request] = deque()
         self._writing = threading.Lock()
         self._seen: dict[str, dict[Any, int]] = {name: {} for name, inbox in self._inboxes.items() if inbox.unique}
+        self._receipts = {name: Receipts() for name in self._inboxes}
         self._refusal: str | None = None
         self.queue: deque[Piece | Fault | End] = deque()
         # Each counter has one writer, so their difference needs no lock.
@@ -87,13 +61,15 @@ class Admissions:
         return self.admitted[source] - self.taken[source]
 
     def restore(self, history: History, taken: Counter[str]) -> None:
-        """Queue what a recorded run had admitted beyond `taken`, and remember its unique keys."""
+        """Queue what a recorded run had admitted beyond `taken`, and remember its keys."""
         live = [name for name, source in self._topology.sources.items() if source.live]
         cursors = {name: Cursor(history.journal(name), taken[name]) for name in live}
         for source, count in history.waiting(taken):
             self.queue.append(Piece(source, payload(self._topology.codecs[source], cursors[source].read(count))))
         self.admitted = Counter({name: history.journal(name).rows for name in live})
         self.taken = Counter({name: history.consumed[name] for name in live})
+        for source, receipts in self._receipts.items():
+            receipts.restore(history.journal(side(source, RECEIPTS)))
         for source, seen in self._seen.items():
             unique, seq = self._inboxes[source].unique, 0
             assert unique is not None
@@ -111,9 +87,9 @@ class Admissions:
         self.queue.append(item)
         self._on_arrival()
 
-    def admit(self, piece: Piece) -> int:
+    def admit(self, piece: Piece, key: str | None = None) -> int:
         """Durably admit all of these events or none, and say how many were not repeats."""
-        request = Request(piece)
+        request = Request(piece, key)
         self.admit_all([request])
         if request.error:
             raise request.error
@@ -124,16 +100,13 @@ class Admissions:
         """Settle each request on its own, in as few commits as can be."""
         self._requests += requests
         with self._writing:
-            if all(each.admitted is not None or each.error for each in requests):
+            if all(each.is_settled for each in requests):
                 return
-            group, accepted = _Group(), {}
+            group = _Group()
             batch = [self._requests.popleft() for _ in range(len(self._requests))]
             try:
-                for request in batch:
-                    try:
-                        accepted[request] = self._accept(request.piece, group)
-                    except Exception as error:
-                        request.error = error
+                for offer in offers(batch, self._topology.codecs):
+                    self._consider(offer, group)
                 self._commit(group)
             except BaseException as error:
                 for request in batch:
@@ -142,50 +115,82 @@ class Admissions:
                 if not isinstance(error, OSError):
                     raise
             else:
-                for request, count in accepted.items():
+                for request, count in group.accepted.items():
                     request.admitted = count
         self._on_arrival()
 
-    def _accept(self, piece: Piece, group: _Group) -> int:
-        source, events = piece.source, piece.events
+    def _consider(self, offer: Offer, group: _Group) -> None:
+        piece, kept, start = offer.piece, list[Sequence[int]](), 0
+        needs_objects = piece.source in self._seen or any(request.key is not None for request, _ in offer.claims)
+        objects = (piece.events.objects or piece.events.decode()) if needs_objects else []
+        for request, count in offer.claims:
+            try:
+                kept.append(self._accept(request, range(start, start + count), objects, group))
+            except Exception as error:
+                request.error = error
+            start += count
+        if sum(map(len, kept)) < start:
+            rows = np.fromiter(chain.from_iterable(kept), np.int64)
+            envelope = {name: column.take(rows) for name, column in (piece.envelope or {}).items()}
+            piece = Piece(piece.source, piece.events.take(rows), envelope)
+        if kept:
+            group.pieces.append(piece)
+
+    def _accept(self, request: Request, rows: range, objects: list[Any], group: _Group) -> Sequence[int]:
+        """The rows of one request that are new."""
+        source, inbox = request.source, self._inboxes.get(request.source)
         if self._refusal:
             raise FlowError(f"{source!r} admits nothing more: {self._refusal}.")
-        keys: dict[Any, int] = {}
-        repeats: list[int] = []
-        inbox = self._inboxes.get(source)
-        if inbox and inbox.unique:
-            first, new = self.admitted[source] + group.added[source], list[int]()
-            for row, key in enumerate(map(inbox.unique.of, events.objects or events.decode())):
-                seq = self._seen[source].get(key, group.keys[source].get(key, keys.get(key)))
-                if seq is None:
-                    keys[key] = first + len(new)
-                    new.append(row)
-                else:
-                    repeats.append(seq)
-            if repeats:
-                rows = np.array(new, np.int64)
-                envelope = {name: column.take(rows) for name, column in (piece.envelope or {}).items()}
-                piece = Piece(source, events.take(rows), envelope)
-        count, waiting = len(piece.events), self.waiting(source) + group.added[source]
-        if inbox and count and waiting + count > inbox.capacity:
+        first = self.admitted[source] + group.added[source]
+        if request.key is not None:
+            key, content = key_hash(request.key), content_hash(objects[rows.start : rows.stop])
+            if receipt := group.receipts[source].get(key) or self._receipts[source].get(key):
+                if receipt.content != content:
+                    raise InvalidInput("This idempotency key was used before, for other events. Nothing was admitted.")
+                group.repeats[source] += range(receipt.first, receipt.first + receipt.size)
+                request.repeated, group.accepted[request] = True, receipt.size
+                return ()
+        new, keys, repeats = self._sift(source, rows, objects, first, group) if source in self._seen else (rows, {}, [])
+        waiting = first - self.taken[source]
+        if inbox and new and waiting + len(new) > inbox.capacity:
             raise CapacityExceeded(
-                f"{source!r} has {waiting} unprocessed events and a capacity of {inbox.capacity}, so these {count} "
+                f"{source!r} has {waiting} unprocessed events and a capacity of {inbox.capacity}, so these {len(new)} "
                 "were not admitted. Step or play the run, and send them again."
             )
-        group.pieces.append(piece)
-        group.added[source] += count
-        group.keys[source] |= keys
-        group.repeats[source] += repeats
-        return count
+        group.added[source] += len(new)
+        group.accepted[request] = len(new)
+        if keys or repeats:
+            group.keys[source] |= keys
+            group.repeats[source] += repeats
+        if request.key is not None:
+            group.receipts[source][key] = Receipt(first, len(new), content)
+        return new
+
+    def _sift(
+        self, source: str, rows: range, objects: list[Any], first: int, group: _Group
+    ) -> tuple[Sequence[int], dict[Any, int], list[int]]:
+        """Under `unique=`: the new rows, their keys' seqs, and the seqs that the other rows repeat."""
+        unique, new, keys, repeats = self._inboxes[source].unique, list[int](), dict[Any, int](), list[int]()
+        assert unique is not None
+        for row in rows:
+            key = unique.of(objects[row])
+            seq = self._seen[source].get(key, group.keys[source].get(key, keys.get(key)))
+            if seq is None:
+                keys[key] = first + len(new)
+                new.append(row)
+            else:
+                repeats.append(seq)
+        return new, keys, repeats
 
     def _commit(self, group: _Group) -> None:
         pieces = [piece for piece in group.pieces if len(piece.events)]
         rows: defaultdict[str, list[pa.RecordBatch]] = defaultdict(list)
         for piece in pieces:
-            rows[piece.source].append(to_batch(piece.events, _whole_envelope(len(piece.events), piece.envelope or {})))
+            rows[piece.source].append(to_batch(piece.events, live_envelope(len(piece.events), piece.envelope or {})))
         batches = {source: parts[0] if len(parts) == 1 else pa.concat_batches(parts) for source, parts in rows.items()}
         repeats = {source: seqs for source, seqs in group.repeats.items() if seqs}
         batches |= {side(source, REPEATS): pa.record_batch({"_parent": seqs}) for source, seqs in repeats.items()}
+        batches |= {side(source, RECEIPTS): as_batch(each) for source, each in group.receipts.items() if each}
         counts = {count_key(source, OWN, "duplicate"): len(seqs) for source, seqs in repeats.items()}
         positions = {piece.source: piece.position for piece in group.pieces if piece.position}
         if not batches and not positions:
@@ -197,6 +202,8 @@ class Admissions:
             self._lane.sync()
             for source, keys in group.keys.items():
                 self._seen.get(source, {}).update(keys)
+            for source, receipts in group.receipts.items():
+                self._receipts[source].update(receipts)
             self.admitted += group.added
             self.counts.update(counts)
             self.queue.extend(Piece(piece.source, piece.events) for piece in pieces)
@@ -204,7 +211,3 @@ class Admissions:
             # The journal may now have events that the queue lacks, and later ones would take their numbers.
             self._refusal = "an admission was cut short. Stop the run and resume it"
             raise
-
-
-def _whole_envelope(count: int, given: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
-    return stamp(count) | dict.fromkeys(SENDER, pa.nulls(count, TEXT)) | dict(given)

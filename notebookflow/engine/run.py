@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.layout import REASONS
-from notebookflow.engine.admission import sender
 from notebookflow.engine.feeding import Piece
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
 from notebookflow.engine.refolding import keeping_state, refold
+from notebookflow.engine.requests import sender
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput

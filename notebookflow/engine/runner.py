@@ -17,7 +17,7 @@ from notebookflow.archive.journal import to_batch
 from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import failures
-from notebookflow.engine.admission import Admissions, stamp
+from notebookflow.engine.admission import Admissions
 from notebookflow.engine.batches import Failure, Refs
 from notebookflow.engine.delivering import Deliverer
 from notebookflow.engine.feeding import End, Fault, Piece
@@ -25,6 +25,7 @@ from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused
 from notebookflow.engine.recording import Recording, check_balance
+from notebookflow.engine.requests import stamp
 from notebookflow.engine.schedule import Schedule
 from notebookflow.engine.step import Step
 from notebookflow.engine.tick import Machine, Tick

@@ -1,5 +1,7 @@
 """Every control is clicked in a real JupyterLab, and the journals say whether it worked."""
 
+import re
+
 import notebookflow as nf
 
 BANK = """
@@ -165,7 +167,7 @@ def test_running_the_cell_again_leaks_nothing(lab):
     def after(times):
         for _ in range(times):
             board.notebook.run(2)
-        return board.notebook.run(3).inner_text()
+        return board.notebook.run(3).get_by_text(re.compile(r"\d+ \d+ \d+ \d+")).inner_text()
 
     assert after(4) == after(4)  # IPython itself keeps the last three results.
     assert [archive.status for archive in board.archives()][:5] == ["cancelled"] * 5

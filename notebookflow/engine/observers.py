@@ -16,6 +16,9 @@ class Observer:
     def on_step(self, step: Step) -> None:
         """A tick has been committed."""
 
+    def on_tick(self, seconds: float) -> None:
+        """A tick of source events has been delivered, this long after it began."""
+
     def on_status(self) -> None:
         """The run's status has changed."""
 

@@ -166,7 +166,9 @@ class Runner:
             with collector_paused(limit > COLLECTED_BATCH_MAX):
                 step = self._tick(limit)
             if step is not None and step.events:
-                self._pace.observe(step.events, time.perf_counter() - started)
+                seconds = time.perf_counter() - started
+                self._pace.observe(step.events, seconds)
+                self._tell(Observer.on_tick, seconds)
             if self.schedule.is_over:
                 has_ended = len(self.machine.ended) == len(self.topology.sources)
                 check_balance(self.topology, self.counts, self.emitted, has_ended)

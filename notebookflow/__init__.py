@@ -30,6 +30,9 @@ from notebookflow.version import __version__
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
+    from notebookflow.service.app import asgi
+    from notebookflow.service.routes import webhook
+    from notebookflow.service.server import Server, serve
     from notebookflow.viz.dashboard import dashboard
     from notebookflow.viz.explorer import explore
     from notebookflow.viz.topology import draw
@@ -37,10 +40,14 @@ if TYPE_CHECKING:
 # Loaded on first use, so that importing the package loads no pandas, widget or server module.
 _LAZY = {
     "Diff": "archive.diff",
+    "Server": "service.server",
+    "asgi": "service.app",
     "dashboard": "viz.dashboard",
     "draw": "viz.topology",
     "explore": "viz.explorer",
     "runs": "archive.runs",
+    "serve": "service.server",
+    "webhook": "service.routes",
 }
 
 __all__ = [
@@ -57,11 +64,13 @@ __all__ = [
     "Observer",
     "ResumeError",
     "Run",
+    "Server",
     "Stage",
     "Step",
     "WiringError",
     "__version__",
     "always",
+    "asgi",
     "console",
     "dashboard",
     "draw",
@@ -71,10 +80,12 @@ __all__ = [
     "join",
     "on_eof",
     "runs",
+    "serve",
     "sink",
     "source",
     "stateful",
     "transform",
+    "webhook",
 ]
 
 

@@ -1,0 +1,157 @@
+"""One route's way from a POST to its inbox. A 200 is given only for what is on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from starlette.datastructures import Headers as TextHeaders
+from starlette.types import Receive
+
+from notebookflow.engine.requests import Request
+from notebookflow.engine.run import Run
+from notebookflow.engine.runner import log
+from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput, Problem
+from notebookflow.graph.feeds import Inbox
+from notebookflow.service import bodies
+from notebookflow.service.admitter import Admitter
+from notebookflow.service.answers import Answer, Refusal, acknowledgement, outcome, unavailable
+from notebookflow.service.guard import Headers, check_content
+from notebookflow.service.metrics import Metrics
+from notebookflow.service.routes import Route
+from notebookflow.service.submissions import JsonValidator, Submission, batch_items
+
+KEY_BYTES_MAX = 255
+INLINE_BYTES_MAX = 256 * 2**10  # A larger body is validated on another thread, so that probes are still answered.
+
+
+def why_not_ready(run: Run) -> str | None:
+    runner = run.runner
+    if not runner.is_open:
+        return "closed"
+    return "catching_up" if runner.catch_up is not None or runner.is_catching_up else None
+
+
+class Intake:
+    def __init__(self, run: Run, route: Route, limits: bodies.Limits, admitter: Admitter, metrics: Metrics) -> None:
+        self._run = run
+        self._route = route
+        self._limits = limits
+        self._admitter = admitter
+        self._metrics = metrics
+        self._validator = JsonValidator(run.inboxes[route.source])
+
+    async def event(self, headers: Headers, receive: Receive) -> Answer:
+        return await self._take(headers, receive, self._one)
+
+    async def batch(self, headers: Headers, receive: Receive) -> Answer:
+        return await self._take(headers, receive, self._many)
+
+    async def webhook(self, headers: Headers, receive: Receive) -> Answer:
+        return await self._take(headers, receive, partial(self._provided, headers))
+
+    def _parse(self, body: bytes) -> Any:
+        return bodies.parse(body, self._limits.max_depth, self._validator.keeps_digits)
+
+    def _one(self, body: bytes) -> Submission:
+        return self._validator.enveloped((self._parse(body),))
+
+    def _many(self, body: bytes) -> Submission:
+        items = batch_items(self._parse(body))
+        self._limits.check_events(len(items))
+        return self._validator.enveloped(items)
+
+    def _provided(self, headers: Headers, body: bytes) -> Submission:
+        self._check_signature(headers, body)
+        payload = self._parse(body)
+        if decode := self._route.decode:
+            try:
+                payload = decode(payload)
+                payload = [] if payload is None else list(payload) if isinstance(payload, Iterator) else payload
+            except Exception as error:
+                log.warning("The decode= of the webhook for %r raised %r.", self._route.source, error)
+                raise Refusal(400, "invalid", f"Decoding the payload raised {type(error).__name__}.") from None
+        items = payload if isinstance(payload, list | tuple) else [payload]
+        self._limits.check_events(len(items))
+        return self._validator.bare(items)
+
+    def _check_signature(self, headers: Headers, body: bytes) -> None:
+        if verify := self._route.verify:
+            try:
+                is_signed = verify(body, TextHeaders(raw=list(headers.items()))) is True
+            except Exception as error:  # Its message may hold the secret, or the signature that was expected.
+                log.warning("The verify= of the webhook for %r raised %s.", self._route.source, type(error).__name__)
+                is_signed = False
+            if not is_signed:
+                raise Refusal(401, "bad_signature", "The signature is missing or wrong.")
+
+    async def _take(self, headers: Headers, receive: Receive, validate: Callable[[bytes], Submission]) -> Answer:
+        started = time.perf_counter()
+        check_content(headers)
+        key = _idempotency_key(headers)
+        if reason := why_not_ready(self._run):
+            raise unavailable(reason, f"The run is {reason.replace('_', ' ')}, so nothing was admitted.")
+        body = await bodies.read(receive, headers.get(b"content-length", b""), self._limits)
+        is_quick = len(body) <= INLINE_BYTES_MAX and not self._route.is_webhook
+        found = validate(body) if is_quick else await asyncio.to_thread(validate, body)
+        request = await self._admit(found, key)
+        if request and not request.repeated:
+            self._metrics.admitted(request.source, request.admitted or 0, time.perf_counter() - started)
+        if found.problems:
+            self._metrics.refused("invalid")
+            answer = outcome(200 if request else 400, len(found.objects) if request else 0, found.problems)
+        else:
+            answer = acknowledgement(len(found.objects))
+        return answer._replace(headers=[(b"idempotent-replayed", b"true")]) if request and request.repeated else answer
+
+    async def _admit(self, found: Submission, key: str | None) -> Request | None:
+        """Admit what is valid and can be stored. A provider reads only the status, so a webhook's is all or none."""
+        while found.objects and not (found.problems and self._route.is_webhook):
+            request = Request.of(self._route.source, found.objects, key, metadata=found.metadata)
+            if request.error:
+                faults = {row: Request.of("", [], metadata=[each]).error for row, each in enumerate(found.metadata)}
+                rows = {row for row, fault in faults.items() if fault}
+                found.problems += [Problem(found.indexes[row], "metadata", str(faults[row])) for row in rows]
+            else:
+                await self._admitter.settle(request)
+                if request.admitted is not None:
+                    return request
+                problems = request.error.problems if isinstance(request.error, InvalidInput) else []
+                rows = {problem.row for problem in problems}
+                for problem in problems:
+                    found.blame(found.indexes[problem.row], [problem])
+            if not rows:
+                raise self._refusal(request)
+            found.withdraw(rows)
+        return None
+
+    def _refusal(self, request: Request) -> Refusal:
+        error, source = request.error, request.source
+        if isinstance(error, CapacityExceeded):
+            inbox = self._run.runner.topology.sources[source].feed
+            assert isinstance(inbox, Inbox)
+            if len(request.objects) > inbox.capacity:
+                return Refusal(413, "too_large", f"{source!r} holds {inbox.capacity} events. Send smaller batches.")
+            return unavailable("full", f"The inbox {source!r} is full, so nothing was admitted.")
+        if isinstance(error, InvalidInput):
+            return Refusal(422, "key_reused", str(error), "Idempotency-Key")
+        cause = error.__cause__ if error else None
+        if isinstance(cause, OSError):
+            log.error("Events for %r could not be written: %s", source, cause)
+            status = 507 if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 500
+            return Refusal(status, "disk", f"The events could not be written to disk: {cause.strerror}.")
+        if type(error) is FlowError and cause is None:
+            return unavailable("closed", str(error))
+        log.error("Events for %r could not be admitted: %r", source, error)
+        return Refusal(500, "internal", "The events were not acknowledged. The service's log has the cause.")
+
+
+def _idempotency_key(headers: Headers) -> str | None:
+    key = headers.get(b"idempotency-key")
+    if key is not None and not 0 < len(key) <= KEY_BYTES_MAX:
+        raise Refusal(400, "invalid", f"An Idempotency-Key has 1 to {KEY_BYTES_MAX} bytes.", "Idempotency-Key")
+    return None if key is None else key.decode("latin-1")

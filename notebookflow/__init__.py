@@ -30,6 +30,7 @@ from notebookflow.version import __version__
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
+    from notebookflow.cli.script import main
     from notebookflow.service.app import asgi
     from notebookflow.service.routes import webhook
     from notebookflow.service.server import Server, serve
@@ -45,6 +46,7 @@ _LAZY = {
     "dashboard": "viz.dashboard",
     "draw": "viz.topology",
     "explore": "viz.explorer",
+    "main": "cli.script",
     "runs": "archive.runs",
     "serve": "service.server",
     "webhook": "service.routes",
@@ -78,6 +80,7 @@ __all__ = [
     "explore",
     "inbox",
     "join",
+    "main",
     "on_eof",
     "runs",
     "serve",

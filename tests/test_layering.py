@@ -16,6 +16,7 @@ LAYERS = [
     {"engine"},
     {"viz", "service", "connectors", "ai"},
     {"__init__", "cli"},
+    {"__main__"},
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
 HEAVY = {"pandas", "duckdb", "IPython", "ipywidgets", "graphviz", "pygraphviz", "starlette", "uvicorn"}

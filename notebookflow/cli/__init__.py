@@ -1,0 +1,1 @@
+"""The command lines: `nf.main` for a script, and `notebookflow` for archives."""

@@ -1,0 +1,162 @@
+"""The `notebookflow` command. It reads archives, and needs none of the code that wrote them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.diff import describe
+from notebookflow.archive.layout import MANIFEST
+from notebookflow.archive.runs import listings
+from notebookflow.cli.terminal import Code, complain, inert, plain_app, say, say_table
+from notebookflow.errors import ArchiveError, FlowError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ROWS_SHOWN = 20
+
+app = plain_app()
+
+ArchivePath = Annotated[Path, typer.Argument(help="A run's folder, or a flow's folder for its newest run.")]
+Limit = Annotated[int, typer.Option(min=0, help="The most rows to print. 0 prints all.")]
+Envelope = Annotated[bool, typer.Option("--envelope", help="Add the columns _origin, _parent, _time and so on.")]
+
+
+@app.callback(no_args_is_help=True)
+def about() -> None:
+    """Read the archives of notebookflow runs. Exit codes: 0 success, 2 an error or damage, 3 a difference."""
+
+
+@contextmanager
+def _errors_as_lines() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # As after `| head`. Typer ends quietly.
+        raise
+    except (FlowError, OSError, LookupError, ValueError) as error:
+        complain(f"Error: {inert(str(error.args[0] if isinstance(error, KeyError) else error))}")
+        raise typer.Exit(int(Code.NEEDS_FIXING)) from None
+
+
+def _open(path: Path) -> Archive:
+    if not path.is_dir() or (path / MANIFEST).exists():
+        return Archive(path)
+    rows = [row for row in listings(path) if row.kind != "replay"]
+    if len(flows := sorted({row.flow for row in rows if row.flow})) > 1:
+        raise ArchiveError(f"{path} has runs of several flows: {', '.join(flows)}. Give the folder of one.")
+    return Archive(rows[-1].path if rows else path)
+
+
+def _say_frame(frame: pd.DataFrame, total: int) -> None:
+    is_indexed = frame.index.name is not None
+    say_table([*([str(frame.index.name)] if is_indexed else []), *frame.columns], frame.itertuples(is_indexed, None))
+    _say_rest(total - len(frame))
+
+
+def _say_rest(count: int) -> None:
+    if count > 0:
+        say(f"and {count:,} more: --limit 0 prints all")
+
+
+@app.command()
+@_errors_as_lines()
+def runs(
+    folder: Annotated[Path, typer.Argument(help="A flow's folder, or the root of several.")] = Path("journals"),
+) -> None:
+    """List runs, oldest first."""
+    rows = listings(folder)
+    say_table(
+        ["run", "flow", "status", "kind", "events", "path"],
+        [(row.run_id, row.flow, row.status, row.kind, row.events, row.path) for row in rows],
+    )
+    for row in rows:
+        if row.problem:
+            complain(inert(f"{row.run_id}: {row.problem}"))
+
+
+@app.command()
+@_errors_as_lines()
+def show(
+    archive: ArchivePath,
+    stage: Annotated[str | None, typer.Argument(help="Print this stage's events.")] = None,
+    start: Annotated[int, typer.Option(min=0, help="The first seq to print.")] = 0,
+    limit: Limit = ROWS_SHOWN,
+    envelope: Envelope = False,
+) -> None:
+    """Print a run's status and counts, or a stage's events."""
+    opened = _open(archive)
+    if stage is not None:
+        from notebookflow.archive.reader import StageReader
+
+        frame = opened.frame(stage, envelope, rows=slice(start, start + limit if limit else None))
+        _say_frame(frame, StageReader(opened.history(), stage).visible - start)
+        return
+    say(f"{opened.path}\n{opened!r}")
+    if failure := opened.manifest.get("failure"):
+        say(inert(f"{failure['error']}: {failure['message']}"))
+
+
+@app.command()
+@_errors_as_lines()
+def trace(
+    archive: ArchivePath,
+    stage: str,
+    seq: int,
+    to: Annotated[str | None, typer.Option(metavar="STAGE", help="Only this stage's rows, as columns.")] = None,
+    forward: Annotated[bool, typer.Option("--forward", help="What became of the event instead.")] = False,
+    limit: Limit = 0,
+) -> None:
+    """Print an event and all that contributed to it."""
+    opened = _open(archive)
+    frame = opened.fate(stage, seq, to) if forward else opened.trace(stage, seq, to)
+    if forward and to is None:
+        frame = frame.fillna({"outcome": "", "reason": ""})
+    _say_frame(frame.iloc[: limit or None], len(frame))
+
+
+@app.command()
+@_errors_as_lines()
+def diff(
+    before: ArchivePath,
+    after: ArchivePath,
+    stage: Annotated[str | None, typer.Option(help="Compare only this stage.")] = None,
+    key: Annotated[list[str] | None, typer.Option(help="Pair rows by this field. May be repeated.")] = None,
+    rtol: Annotated[float, typer.Option(help="The relative tolerance for floats.")] = 0,
+    limit: Limit = ROWS_SHOWN,
+) -> None:
+    """Compare the outputs of two runs. Exits with 3 if they differ."""
+    result = _open(before).diff(_open(after), stage, key, rtol)
+    shown = result.differences[: limit or None]
+    say(result.title())
+    for difference in shown:
+        say(inert(f"  {difference.stage}: {describe(difference)}"))
+    _say_rest(len(result.differences) - len(shown))
+    raise typer.Exit(int(Code.OK if result.matches else Code.DIFFERS))
+
+
+@app.command()
+@_errors_as_lines()
+def export(
+    archive: ArchivePath,
+    folder: Path,
+    format: Annotated[str, typer.Option(help="parquet, jsonl or csv.")] = "parquet",
+    envelope: Envelope = False,
+) -> None:
+    """Write each stage to a file in FOLDER, overwriting nothing."""
+    for path in _open(archive).export(folder, format, envelope).values():
+        say(path)
+
+
+@app.command()
+@_errors_as_lines()
+def check(archive: ArchivePath) -> None:
+    """Verify every committed byte. Exits with 2 at the first fault."""
+    opened = _open(archive)
+    opened.check_integrity()
+    say(f"{opened.path} is intact. Digest: {opened.digest}")

@@ -1,0 +1,146 @@
+"""What a script does with its flow: begin a run, see it to its end, and say how that went."""
+
+from __future__ import annotations
+
+import errno
+import io
+import shlex
+import shutil
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.runs import listings
+from notebookflow.cli.settings import LATEST, Settings
+from notebookflow.cli.terminal import Code, complain, say
+from notebookflow.engine.flow import Flow
+from notebookflow.engine.run import Run
+from notebookflow.errors import ArchiveError, FlowError, HandlerError, InvalidInput
+from notebookflow.graph.stages import Sink
+
+Routes = Mapping[str, Any]
+
+
+class Job:
+    def __init__(self, flow: Flow, routes: Routes | None, settings: Settings) -> None:
+        self.flow = (
+            flow.changed(journals=Path(settings.journals).expanduser().absolute()) if settings.journals else flow
+        )
+        self.routes = routes
+        self.settings = settings
+        self.archive: Archive | None = None
+        self.serves = bool(routes) and not (settings.verify or settings.replay_from)
+
+    def do(self) -> Code:
+        settings = self.settings
+        if settings.verify:
+            diff = self.flow.verify(_named(settings.replay_from))
+            self.archive = diff.after
+            say(diff)
+            return Code.OK if diff.matches else Code.DIFFERS
+        if self.serves:
+            _check_address(settings.host, settings.port)
+        with self._begin() as run:
+            self.archive = run.archive
+            if self.serves:
+                self._serve(run)
+            else:
+                run.drain(wait_for_feeds=True)
+        return Code.OK
+
+    def _begin(self) -> Run:
+        settings = self.settings
+        if settings.replay_from:
+            return self.flow.replay(_named(settings.replay_from))
+        if settings.resume_from:
+            run = self.flow.resume(_named(settings.resume_from))
+        elif self.serves and not settings.fresh and (unfinished := self._unfinished()):
+            run = self.flow.resume(unfinished)
+        else:
+            return self.flow.start()
+        say(f"Resuming run {run.archive.manifest['resume']['resumed_from']}")
+        return run
+
+    def _unfinished(self) -> str | None:
+        """The newest run, unless it completed. One that cannot be read may be unfinished, so it is not passed over."""
+        for row in reversed(listings(self.flow)):
+            if row.problem:
+                raise ArchiveError(f"Run {row.run_id} cannot be resumed: {row.problem}")
+            if row.flow == self.flow.name and row.kind != "replay":
+                if row.status == "running":
+                    raise OSError(errno.EBUSY, f"Run {row.run_id} is still going on in another process")
+                return None if row.status == "completed" else row.path
+        return None
+
+    def _serve(self, run: Run) -> None:
+        from notebookflow.service.server import serve
+
+        settings = self.settings
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # A service's output is read from a pipe, as it comes.
+        try:
+            server = serve(run, self.routes or {}, host=settings.host, port=settings.port, token=settings.token)
+        except (FlowError, OSError, TypeError, ValueError) as error:
+            if error is run.failure:
+                raise
+            self._take_back(run)
+            raise (error if isinstance(error, FlowError | OSError) else InvalidInput(str(error))) from None
+        try:
+            say(f"Serving {self.flow.name!r} at {server.url}")
+            server.wait()
+        finally:
+            run.runner.is_stopping = True  # A catch-up ends now, and not after the last request is answered.
+            server.stop()
+
+    def _take_back(self, run: Run) -> None:
+        """Left there, a new run that never served would be the one that the next start resumes."""
+        archive = run.stop()
+        if "resume" not in archive.manifest and not any(each.rows for each in archive.history().journals.values()):
+            shutil.rmtree(archive.path)
+
+    def explain(self, error: FlowError | OSError) -> Code:
+        """Print the error, and judge whether a restart could cure it."""
+        if isinstance(error, HandlerError):
+            complain(error.traceback.rstrip())
+            complain(f"Error: {error}")
+            stage, sources = self.flow.stages.get(error.stage), self.flow.topology.sources
+            # Other handlers are functions of their input, and a resume would give them the same input again.
+            is_outside = isinstance(stage, Sink) or error.stage in sources or isinstance(error.__cause__, OSError)
+            return Code.TRY_AGAIN if is_outside else Code.NEEDS_FIXING
+        if isinstance(error, OSError):
+            complain(f"Error: {error}")
+            return Code.NEEDS_FIXING if isinstance(error, PermissionError | NotADirectoryError) else Code.TRY_AGAIN
+        self_chosen = self.serves and not (self.settings.fresh or self.settings.resume_from)
+        is_refusal = self_chosen and not isinstance(error, InvalidInput) and "resum" in str(error)
+        complain(f"Error: {error}{' --fresh begins a new run, with no history.' if is_refusal else ''}")
+        return Code.NEEDS_FIXING
+
+    def sign_off(self, command: list[str] | None) -> None:
+        """`command` starts the script again, and is None in a notebook."""
+        archive = self.archive
+        if archive is None or not archive.path.exists():  # A refused resume leaves none.
+            return
+        say(f"Run {archive.status}. Archive: {archive.path}")
+        if command is None:
+            say(f"Replay it with: flow.replay({str(archive.path)!r}).finish()")
+        else:
+            journals = ["--journals", str(self.flow.journals)] if self.settings.journals else []
+            say(f"Replay it with: {shlex.join([*command, *journals, '--replay-from', str(archive.path)])}")
+
+
+def _named(archive: str | None) -> Path | None:
+    return None if archive is None or archive == LATEST else Path(archive).expanduser()
+
+
+def _check_address(host: str, port: int) -> None:
+    """Find out that the port is taken before a run is begun or taken over."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except UnicodeError:
+        raise InvalidInput(f"{host!r} is not a host name or address.") from None
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot listen on {host}:{port}: {error.strerror}") from None

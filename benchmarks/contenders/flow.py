@@ -1,8 +1,12 @@
 """The workloads as notebookflow flows. Every setting is the default, apart from where the journals go."""
 
+from collections.abc import Callable
+
 import notebookflow as nf
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
+from notebookflow.graph.paths import Path
+from notebookflow.graph.stages import Source
 
 
 def _run(trial: Trial, flow: nf.Flow, stages: list[str]) -> None:
@@ -27,12 +31,15 @@ def bank(trial: Trial, generated: bool = False) -> object:
 
 def bank_flow(trial: Trial, generated: bool) -> tuple[nf.Flow, object]:
     deliver, answer = work.snapshot_sink()
-    accounts = nf.source("accounts", work.Account, work.accounts())
     entries = nf.source("entries", work.Entry, work.prepared(work.entries(trial.size), generated))
+    return nf.Flow("bank", bank_path(entries, deliver), journals=trial.folder), answer
+
+
+def bank_path(entries: Source, deliver: Callable[[work.Snapshot], None]) -> Path:
+    accounts = nf.source("accounts", work.Account, work.accounts())
     post = nf.join(catalog=accounts, on="account_id")(work.post)
     book = nf.stateful(key="account_id", initial_from=work.open_ledger, output=work.snapshot, emit=nf.always)(work.book)
-    path = entries >> post >> book >> nf.sink(deliver)
-    return nf.Flow("bank", path, journals=trial.folder), answer
+    return entries >> post >> book >> nf.sink(deliver)
 
 
 def rollup(trial: Trial, generated: bool = False) -> object:

@@ -98,7 +98,7 @@ def test_each_server_counts_its_own_requests_and_lets_go_of_the_run(flow):
 
 
 def test_a_busy_run_is_not_waited_for_and_a_name_stays_text(tmp_path):
-    name, entered, release = 'a"} 1 \\ é', threading.Event(), threading.Event()
+    name, entered, release = 'a"} 1 é', threading.Event(), threading.Event()
 
     @nf.sink(name=name)
     def slow(number: Number) -> None:

@@ -16,7 +16,8 @@ from notebookflow.service.answers import unavailable
 class Admitter:
     def __init__(self, admissions: Admissions) -> None:
         self._admissions = admissions
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: list[tuple[Request, asyncio.Future[None]]] = []
         self._is_closed = False
         threading.Thread(target=self._work, name="notebookflow-admit", daemon=True).start()
@@ -24,7 +25,7 @@ class Admitter:
     def settle(self, request: Request) -> asyncio.Future[None]:
         """Done once the request is on disk, or has its error."""
         future = asyncio.get_running_loop().create_future()
-        with self._changed:
+        with self._lock:  # Entering the condition itself would cost two Python calls for each request.
             if self._is_closed:
                 raise unavailable("closed", "The service is closing.")
             self._waiting.append((request, future))

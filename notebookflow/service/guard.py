@@ -39,7 +39,12 @@ def is_loopback(host: str) -> bool:
 
 
 def _host_name(headers: Headers) -> str:
-    match = _HOST.fullmatch(headers.get(b"host", b"").lower())
+    return _name_in(headers.get(b"host", b""))
+
+
+@lru_cache(maxsize=16)
+def _name_in(host: bytes) -> str:
+    match = _HOST.fullmatch(host.lower())
     return (match[1] or match[2]).decode() if match else ""
 
 
@@ -67,8 +72,8 @@ class Guard:
     def _check_local(self, scope: Scope, headers: Headers) -> None:
         if not self._knows(_host_name(headers)):
             raise Refusal(403, "bad_host", "The Host header is not a loopback name. Serve with token= or hosts=.")
-        peer = _address(client[0]) if (client := scope.get("client")) else None
-        if peer and not peer.is_loopback:  # A mounted app does not choose where its server listens.
+        client = scope.get("client")  # A mounted app does not choose where its server listens.
+        if client and not is_loopback(client[0]) and _address(client[0]):
             raise Refusal(403, "unauthorized", "Without token=, this service answers only its own machine.")
         if b"origin" in headers:
             raise Refusal(403, "bad_origin", "This service does not answer web pages.")

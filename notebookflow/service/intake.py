@@ -12,6 +12,7 @@ from typing import Any
 from starlette.datastructures import Headers as TextHeaders
 from starlette.types import Receive
 
+from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.requests import Request
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
@@ -61,9 +62,12 @@ class Intake:
         return self._validator.enveloped((self._parse(body),))
 
     def _many(self, body: bytes) -> Submission:
-        items = batch_items(self._parse(body))
-        self._limits.check_events(len(items))
-        return self._validator.enveloped(items)
+        with collector_paused(True):
+            items = batch_items(self._parse(body))
+            self._limits.check_events(len(items))
+            found = self._validator.enveloped(items)
+            del items  # Freed before the collector is back, so that it does not walk them.
+        return found
 
     def _provided(self, headers: Headers, body: bytes) -> Submission:
         self._check_signature(headers, body)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.engine.runner import log
 from notebookflow.errors import Problem
@@ -48,7 +51,9 @@ class JsonValidator(Validator):
         self.keeps_digits = self._has_decimals
         adapter = TypeAdapter(cls)
         self._core = adapter.validator
+        self._takes_lists = self._pure and not self.codec.nested
         if any(node.get("strict") is True for node in _nodes(adapter.core_schema)):
+            self._takes_lists = False
             self._validate = self._validate_strictly  # type: ignore[assignment]
 
     def _validate_strictly(self, item: Any) -> Any:
@@ -63,6 +68,9 @@ class JsonValidator(Validator):
     def enveloped(self, items: Sequence[Any]) -> Submission:
         """From items of the form {"event_type", "data", "metadata"?}."""
         found, wanted = Submission("data."), self.event_type
+        if len(items) > 1 and self._takes_lists:
+            with suppress(ValidationError, KeyError, TypeError):  # One by one, below, each fault gets its place.
+                return self._all_enveloped(items)
         for index, item in enumerate(items):
             if (
                 type(item) is dict
@@ -74,6 +82,15 @@ class JsonValidator(Validator):
             else:
                 found.problems.append(Problem(index, *self._envelope_fault(item)))
         return found
+
+    def _all_enveloped(self, items: Sequence[Any]) -> Submission:
+        """The common case, in a few passes that run no Python for each event. Any fault raises."""
+        types, data = (list(map(itemgetter(key), items)) for key in ENVELOPE[:2])
+        keys = sum(map(len, items)) - sum(map(contains, items, repeat("metadata")))
+        if keys != 2 * len(items) or types.count(self.event_type) != len(items) or set(map(type, data)) != {dict}:
+            raise TypeError("not every item is an envelope")
+        metadata = list(map(dict.get, items, repeat("metadata")))
+        return Submission("data.", self._validate_all(data), list(range(len(items))), metadata)
 
     def bare(self, items: Sequence[Any]) -> Submission:
         found = Submission()

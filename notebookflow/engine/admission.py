@@ -21,6 +21,7 @@ from notebookflow.archive.lane import Lane
 from notebookflow.archive.layout import RECEIPTS, REPEATS, count_key, side
 from notebookflow.engine.batches import OWN
 from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.pacing import GATHERED_EVENTS, GATHERING_CAPACITY_MIN
 from notebookflow.engine.receipts import Receipt, Receipts, as_batch, content_hash, key_hash
 from notebookflow.engine.requests import Offer, Request, live_envelope, offers
 from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput
@@ -59,6 +60,14 @@ class Admissions:
 
     def waiting(self, source: str) -> int:
         return self.admitted[source] - self.taken[source]
+
+    @property
+    def is_trickling(self) -> bool:
+        """Events are on their way, and no inbox is anywhere near full."""
+        return bool(self.queue or self._writing.locked()) and all(
+            self.waiting(name) < GATHERED_EVENTS.stop and inbox.capacity >= GATHERING_CAPACITY_MIN
+            for name, inbox in self._inboxes.items()
+        )
 
     def restore(self, history: History, taken: Counter[str]) -> None:
         """Queue what a recorded run had admitted beyond `taken`, and remember its keys."""

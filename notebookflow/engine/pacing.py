@@ -9,6 +9,10 @@ from contextlib import contextmanager
 TICK_SECONDS_MAX = 0.1
 GROWTH_MAX = 16
 COLLECTED_BATCH_MAX = 64
+# While many small admissions keep coming, a playing run lets them gather, so that they share a tick's fixed cost.
+GATHER_SECONDS = 0.01
+GATHERED_EVENTS = range(8, 1024)
+GATHERING_CAPACITY_MIN = 10_000  # A smaller inbox could fill meanwhile.
 
 
 class Pace:

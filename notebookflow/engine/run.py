@@ -17,6 +17,7 @@ from notebookflow.archive.layout import REASONS
 from notebookflow.engine.feeding import Piece
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
+from notebookflow.engine.pacing import GATHER_SECONDS, GATHERED_EVENTS
 from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.requests import sender
 from notebookflow.engine.runner import Runner, log
@@ -144,6 +145,8 @@ class Run:
                             lambda rate=rate: runner.status != Status.PLAYING or self._rate != rate,  # type: ignore[misc]
                             step.events / rate,
                         )
+                elif step and step.events in GATHERED_EVENTS and runner.schedule.is_trickling:
+                    time.sleep(GATHER_SECONDS)
         except Exception as error:
             log.error("Flow %r stopped: %s", self.flow.name, error)
 

@@ -55,6 +55,13 @@ class Schedule:
         is_queued = self._admissions.queue or (self._is_ending and self.live)
         return bool(self.is_replaying or self.finite or is_queued or has_feeds_to_open)
 
+    @property
+    def is_trickling(self) -> bool:
+        """Inboxes are the only input, and are still being sent to, but hold little and are far from full."""
+        if self.is_replaying or self.finite or self.has_open_feeds or self._is_ending:
+            return False
+        return self._admissions.is_trickling
+
     def size(self, taken: Counter[str]) -> int | None:
         """How many source events the run will have taken in all, if that is known."""
         sizes = {name: self.feeders[name].feed.size() for name in self.finite if name in self.feeders}

@@ -124,3 +124,11 @@ def test_a_mounted_app_without_a_token_refuses_other_machines(tmp_path):
     with flow_of(tmp_path).start() as run:
         app = nf.asgi(run, ROUTES)
         assert [asyncio.run(status(app, peer)) for peer in ("192.0.2.1", "127.0.0.1")] == [403, 200]
+
+
+def test_a_run_whose_input_has_ended_is_not_ready(tmp_path):
+    with served(run := flow_of(tmp_path).start()) as client:
+        run.pause()
+        run.end_input()
+        assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+        assert client.post("/tx/events", json=entry(1)).status_code == 503

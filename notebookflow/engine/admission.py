@@ -51,7 +51,7 @@ class Admissions:
         self._writing = threading.Lock()
         self._seen: dict[str, dict[Any, int]] = {name: {} for name, inbox in self._inboxes.items() if inbox.unique}
         self._receipts = {name: Receipts() for name in self._inboxes}
-        self._refusal: str | None = None
+        self.refusal: str | None = None
         self.queue: deque[Piece | Fault | End] = deque()
         # Each counter has one writer, so their difference needs no lock.
         self.admitted: Counter[str] = Counter()
@@ -90,7 +90,7 @@ class Admissions:
     def close(self, refusal: str) -> None:
         """Admit nothing more. An admission that is under way finishes first."""
         with self._writing:
-            self._refusal = self._refusal or refusal
+            self.refusal = self.refusal or refusal
 
     def announce(self, item: Fault | End) -> None:
         self.queue.append(item)
@@ -148,8 +148,8 @@ class Admissions:
     def _accept(self, request: Request, rows: range, objects: list[Any], group: _Group) -> Sequence[int]:
         """The rows of one request that are new."""
         source, inbox = request.source, self._inboxes.get(request.source)
-        if self._refusal:
-            raise FlowError(f"{source!r} admits nothing more: {self._refusal}.")
+        if self.refusal:
+            raise FlowError(f"{source!r} admits nothing more: {self.refusal}.")
         first = self.admitted[source] + group.added[source]
         if request.key is not None:
             key, content = key_hash(request.key), content_hash(objects[rows.start : rows.stop])
@@ -218,5 +218,5 @@ class Admissions:
             self.queue.extend(Piece(piece.source, piece.events) for piece in pieces)
         except BaseException:
             # The journal may now have events that the queue lacks, and later ones would take their numbers.
-            self._refusal = "an admission was cut short. Stop the run and resume it"
+            self.refusal = "an admission was cut short. Stop the run and resume it"
             raise

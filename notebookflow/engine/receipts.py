@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from notebookflow.archive.journal import Journal
 from notebookflow.events import tagged
 
 KEYS_REMEMBERED_MIN = 1_000_000  # For each inbox. Up to twice as many are held, and the older half then goes.
+_NOT_GENERATED = (dataclasses.MISSING, list, dict, set, tuple)
 _SCHEMA = pa.schema([("key", pa.binary(16)), ("first", pa.int64()), ("size", pa.int64()), ("content", pa.int64())])
 
 
@@ -36,6 +38,9 @@ def _given(value: Any) -> Any:
     if isinstance(value, BaseModel):
         fields = vars(value) | (value.model_extra or {})
         return {name: _given(fields[name]) for name in sorted(value.model_fields_set & fields.keys())}
+    if dataclasses.is_dataclass(value):  # It does not know which fields were given, so all that could be generated go.
+        kept = (field for field in dataclasses.fields(value) if field.default_factory in _NOT_GENERATED)
+        return {field.name: _given(getattr(value, field.name)) for field in kept}
     return list(map(_given, value)) if type(value) is list else value
 
 

@@ -32,7 +32,7 @@ INLINE_BYTES_MAX = 256 * 2**10  # A larger body is validated on another thread, 
 
 def why_not_ready(run: Run) -> str | None:
     runner = run.runner
-    if not runner.is_open or runner.admissions._refusal:  # The input has ended, or a sync failed.
+    if not runner.is_open or runner.admissions.refusal:  # The input has ended, or a sync failed.
         return "closed"
     return "catching_up" if runner.catch_up is not None or runner.is_catching_up else None
 

@@ -31,6 +31,7 @@ class Panel(w.VBox):  # type: ignore[misc]
         super().__init__()
         self._title = title
         self._workers: list[threading.Thread] = []
+        self._starting = threading.Lock()  # A worker may start another.
         self._sheet = styled(w.HTML(f"<style>{CSS}{css}</style>"), "nf-hidden")
         self.alert = styled(w.HTML(), "nf-alert")
         self.is_closed = False
@@ -95,12 +96,17 @@ class Panel(w.VBox):  # type: ignore[misc]
                     then()
 
         worker = threading.Thread(target=work, name="notebookflow-widget", daemon=True)
-        worker.start()
-        self._workers = [*(each for each in self._workers if each.is_alive()), worker]
+        with self._starting:
+            worker.start()
+            self._workers = [*(each for each in self._workers if each.is_alive()), worker]
+
+    def _busy_worker(self) -> threading.Thread | None:
+        with self._starting:
+            return next((each for each in self._workers if each.is_alive()), None)
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the background actions have ended."""
-        while worker := next((each for each in self._workers if each.is_alive()), None):
+        while worker := self._busy_worker():
             worker.join(timeout)
             if worker.is_alive():
                 raise TimeoutError(f"{self!r} was still busy after {timeout} seconds.")

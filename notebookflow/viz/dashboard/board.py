@@ -18,6 +18,7 @@ from notebookflow.viz.dashboard.controls import Controls
 from notebookflow.viz.dashboard.form import Form
 from notebookflow.viz.dashboard.refreshing import Rates, Refresher, Watcher
 from notebookflow.viz.markup import escape
+from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, badge, row, styled
 
 CSS = resources.files(__package__).joinpath("dashboard.css").read_text(encoding="utf-8")
@@ -144,7 +145,7 @@ class Dashboard(Panel):
             remarks.append(f"up to {views.per_second(run.rate)}" if run.rate else "full speed")
         elif status in ("cancelled", "failed") and "replay" not in history.manifest:
             remarks.append("flow.resume() carries it on")
-        self.header.value = f'{title}<span class="nf-note">{escape(" · ".join(filter(None, remarks)))}</span>'
+        self.header.value = title + note(" · ".join(filter(None, remarks)))
         return is_busy or any(rates.values())
 
     def _draw_state(self) -> None:
@@ -158,13 +159,13 @@ class Dashboard(Panel):
                     page = views.state(*found)
                 else:
                     when = "once the run has caught up" if run.is_open else f"by run.state({stage!r})"
-                    page = views.heading("State") + views.note(f"It is rebuilt from the journals {when}.")
+                    page = views.heading("State") + note(f"It is rebuilt from the journals {when}.")
             self.state.value = page
 
     def static_html(self) -> str:
         with self._drawing:
             if self.is_closed or self._archive is None or not self._archive.path.exists():
-                return self.failure.value or views.note(repr(self))
+                return self.failure.value or note(repr(self))
             history = self._archive.history()
             counts = history_counts(history)
             parts = [

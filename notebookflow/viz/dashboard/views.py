@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,6 +22,7 @@ from notebookflow.events.records import is_record
 from notebookflow.viz.dashboard.refreshing import SAMPLES_MAX
 from notebookflow.viz.markup import CELL_CHARACTERS_MAX, escape
 from notebookflow.viz.picture import Picture
+from notebookflow.viz.tables import NUMBERS, cell, grid, note
 from notebookflow.viz.topology import topology
 from notebookflow.viz.widgets import error_html, preformatted
 
@@ -36,10 +37,6 @@ NOTE_WIDTH = 17  # Padding the notes keeps the graph still while its numbers gro
 
 def heading(title: str, subject: str = "") -> str:
     return f'<div class="nf-heading">{title} <span>{escape(subject)}</span></div>'
-
-
-def note(text: str) -> str:
-    return f'<div class="nf-note">{escape(text)}</div>'
 
 
 def per_second(rate: float) -> str:
@@ -72,34 +69,22 @@ def themed(graph: Picture) -> str:
     return svg[svg.index("<svg") :]
 
 
-def _table(header: Iterable[str], rows: Iterable[str]) -> str:
-    return f'<table class="nf-table"><thead><tr>{"".join(header)}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
-
-
-def _cell(text: str, is_number: bool = False, look: str = "", tag: str = "td", title: str = "") -> str:
-    classes = f"{'nf-number' if is_number else ''} {look}".strip()
-    attributes = "".join(
-        f' {name}="{escape(value)}"' for name, value in (("class", classes), ("title", title)) if value
-    )
-    return f"<{tag}{attributes}>{escape(text)}</{tag}>"
-
-
 def counts_table(counts: list[StageCounts], rates: Mapping[str, float], lit: Collection[str]) -> str:
     rows = []
     for row in counts:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in row.reasons.items())
         rate = rates.get(row.stage, 0)
         cells = [
-            _cell(row.stage + (" (placeholder)" if row.placeholder else ""), look="nf-lit" * (row.stage in lit)),
-            *(_cell(f"{count:,}", True, "" if count else "nf-zero") for count in (row.received, passed_on(row))),
-            _cell(per_second(rate), True, "" if rate else "nf-zero"),
-            _cell(f"{row.pending:,}", True, "" if row.pending else "nf-zero"),
-            _cell(f"{row.dropped:,}", True, "nf-dropped" if row.dropped else "nf-zero", title=reasons),
-            _cell(f"{row.failed:,}", True, "nf-problem" if row.failed else "nf-zero"),
+            cell(row.stage + (" (placeholder)" if row.placeholder else ""), look="nf-lit" * (row.stage in lit)),
+            *(cell(f"{count:,}", True, "" if count else "nf-zero") for count in (row.received, passed_on(row))),
+            cell(per_second(rate), True, "" if rate else "nf-zero"),
+            cell(f"{row.pending:,}", True, "" if row.pending else "nf-zero"),
+            cell(f"{row.dropped:,}", True, "nf-dropped" if row.dropped else "nf-zero", title=reasons),
+            cell(f"{row.failed:,}", True, "nf-problem" if row.failed else "nf-zero"),
         ]
-        rows.append(f"<tr>{''.join(cells)}</tr>")
+        rows.append(cells)
     titles = ("stage", "in", "out", "rate", "pending", "dropped", "failed")
-    return _table((_cell(title, title != "stage", tag="th") for title in titles), rows)
+    return grid(titles, rows)
 
 
 def _fields_of(value: Any) -> Mapping[str, Any] | None:
@@ -137,15 +122,14 @@ def brief(value: Any, depth: int = 0) -> str:
 def _records(index: str | None, records: Sequence[tuple[Any, Mapping[str, Any]]]) -> str:
     names = list(dict.fromkeys(name for _, fields in records for name in fields))
     shown = names[:COLUMNS_MAX]
-    numeric = {name for _, fields in records for name in shown if type(fields.get(name)) in (int, float, Decimal)}
-    header = [_cell(index, tag="th")] if index else []
-    header += [_cell(name, name in numeric, tag="th") for name in shown]
+    numeric = {name for _, fields in records for name in shown if type(fields.get(name)) in NUMBERS}
+    header = [index, *shown] if index else shown
     rows = []
     for key, fields in records:
-        cells = [_cell(brief(key), look="nf-note")] if index else []
-        cells += [_cell(brief(fields[name]) if name in fields else "", name in numeric) for name in shown]
-        rows.append(f"<tr>{''.join(cells)}</tr>")
-    return _table(header, rows) + (note(f"… and {len(names) - len(shown)} more columns") if names != shown else "")
+        cells = [cell(brief(key), look="nf-note")] if index else []
+        cells += [cell(brief(fields[name]) if name in fields else "", name in numeric) for name in shown]
+        rows.append(cells)
+    return grid(header, rows) + (note(f"… and {len(names) - len(shown)} more columns") if names != shown else "")
 
 
 def latest_events(history: History, row: StageCounts) -> str:

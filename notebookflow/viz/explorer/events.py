@@ -12,10 +12,11 @@ from notebookflow.archive.reader import StageReader
 from notebookflow.archive.summary import plural
 from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.viz.explorer.latest import Latest
-from notebookflow.viz.explorer.picker import Picker, cell, grid, note
+from notebookflow.viz.explorer.picker import Picker
 from notebookflow.viz.explorer.rows import Search, read_page
 from notebookflow.viz.lineage import lineage_html
 from notebookflow.viz.markup import escape
+from notebookflow.viz.tables import grid, note, value_cell
 from notebookflow.viz.widgets import Panel, row, styled
 
 PAGE_ROWS = 10
@@ -79,7 +80,7 @@ class EventsView:
                 reader, search.matches[places.start : places.stop] if search and places else places
             )
             cells = [
-                [f'<td class="nf-number nf-note">{seq}</td>', *map(cell, values)]
+                [f'<td class="nf-number nf-note">{seq}</td>', *map(value_cell, values)]
                 for seq, *values in zip(seqs, *columns.values(), strict=True)
             ]
             self.rows.fill(grid(["seq", *columns], cells), seqs, "Trace row")

@@ -21,10 +21,11 @@ from notebookflow.viz.explorer.actions import flow_obstacle, obstacle
 from notebookflow.viz.explorer.events import EventsView
 from notebookflow.viz.explorer.listing import runs_html
 from notebookflow.viz.explorer.moment import MomentView
-from notebookflow.viz.explorer.picker import Picker, note
+from notebookflow.viz.explorer.picker import Picker
 from notebookflow.viz.explorer.toolbar import Toolbar
 from notebookflow.viz.markup import escape
 from notebookflow.viz.static import archive_html
+from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, error_html, row, styled
 
 PAGE_RUNS = 6

@@ -19,9 +19,9 @@ from notebookflow.engine.script import origins_upto
 from notebookflow.errors import ResumeError
 from notebookflow.viz.dashboard import views
 from notebookflow.viz.explorer.latest import Latest
-from notebookflow.viz.explorer.picker import grid, note
 from notebookflow.viz.explorer.rows import read_page
 from notebookflow.viz.markup import escape
+from notebookflow.viz.tables import grid, note
 from notebookflow.viz.widgets import Panel, error_html, row, styled
 
 LATEST_OUTPUTS_MAX = 3  # Of each stage.

@@ -3,34 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
 import ipywidgets as w
 
-from notebookflow.viz.markup import escape
+from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, row, styled
-
-
-def cell(value: Any) -> str:
-    kind = "nf-number" if type(value) in (int, float, Decimal) else "nf-note" if value is None else ""
-    return f'<td class="{kind}">{escape(str(value))}</td>'
-
-
-def note(text: str) -> str:
-    return f'<span class="nf-note">{escape(text)}</span>'
-
-
-def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """`rows` hold cells that are already HTML. A column's title stands over its numbers."""
-    numeric = [any('class="nf-number' in cells[place] for cells in rows) for place in range(len(header))]
-    head = "".join(
-        f'<th class="{"nf-number" if is_numeric else ""}">{escape(title)}</th>'
-        for title, is_numeric in zip(header, numeric, strict=True)
-    )
-    body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in rows)
-    return f'<table class="nf-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
 class Picker:

@@ -22,9 +22,9 @@ from notebookflow.errors import FlowError
 from notebookflow.viz.dashboard import dashboard
 from notebookflow.viz.explorer import actions
 from notebookflow.viz.explorer.actions import ACTIONS, FORK, REPLAY, RESUME, VERIFY
-from notebookflow.viz.explorer.picker import note
 from notebookflow.viz.markup import escape
 from notebookflow.viz.static import diff_html
+from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, row, styled
 
 _ICONS = {REPLAY: "repeat", VERIFY: "check", RESUME: "play", FORK: "code-fork"}

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import shlex
 import shutil
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.runs import listings
-from notebookflow.cli.settings import LATEST, Settings
+from notebookflow.cli.settings import LATEST, TOKEN_VARIABLE, Settings
 from notebookflow.cli.terminal import Code, complain, say
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
-from notebookflow.errors import ArchiveError, FlowError, HandlerError, InvalidInput
+from notebookflow.engine.runner import log
+from notebookflow.errors import ArchiveError, FlowError, HandlerError, InvalidInput, ResumeError
 from notebookflow.graph.stages import Sink
 
 Routes = Mapping[str, Any]
@@ -42,11 +45,12 @@ class Job:
             say(diff)
             return Code.OK if diff.matches else Code.DIFFERS
         if self.serves:
-            _check_address(settings.host, settings.port)
+            _check_address(settings)
         with self._begin() as run:
             self.archive = run.archive
             if self.serves:
-                self._serve(run)
+                with _failure_unlogged(run):
+                    self._serve(run)
             else:
                 run.drain(wait_for_feeds=True)
         return Code.OK
@@ -113,10 +117,10 @@ class Job:
         if isinstance(error, OSError):
             complain(f"Error: {error}")
             return Code.NEEDS_FIXING if isinstance(error, PermissionError | NotADirectoryError) else Code.TRY_AGAIN
-        self_chosen = self.serves and not (self.settings.fresh or self.settings.resume_from)
-        is_refusal = self_chosen and not isinstance(error, InvalidInput) and "resum" in str(error)
+        is_refusal = self.serves and not self.settings.resume_from and isinstance(error, ResumeError | ArchiveError)
         complain(f"Error: {error}{' --fresh begins a new run, with no history.' if is_refusal else ''}")
-        return Code.NEEDS_FIXING
+        is_port_taken = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
+        return Code.TRY_AGAIN if is_port_taken else Code.NEEDS_FIXING
 
     def sign_off(self, command: list[str] | None) -> None:
         """`command` starts the script again, and is None in a notebook."""
@@ -131,12 +135,31 @@ class Job:
             say(f"Replay it with: {shlex.join([*command, *journals, '--replay-from', str(archive.path)])}")
 
 
+@contextmanager
+def _failure_unlogged(run: Run) -> Iterator[None]:
+    """A playing run logs what stopped it. Here that is raised, and so would be told twice."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return run.failure is None or not any(each is run.failure for each in record.args or ())
+
+    log.addFilter(is_other)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_other)
+
+
 def _named(archive: str | None) -> Path | None:
     return None if archive is None or archive == LATEST else Path(archive).expanduser()
 
 
-def _check_address(host: str, port: int) -> None:
-    """Find out that the port is taken before a run is begun or taken over."""
+def _check_address(settings: Settings) -> None:
+    """Find out that the server could not listen before a run is begun or taken over."""
+    from notebookflow.service.guard import is_loopback
+
+    host, port = settings.host, settings.port
+    if settings.token is None and not is_loopback(host):
+        raise InvalidInput(f"Other machines could reach {host!r}. Set {TOKEN_VARIABLE}, or token in the config file.")
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(address, family=family).close()

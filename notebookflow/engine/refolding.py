@@ -5,6 +5,7 @@ Transforms are not called: their recorded outputs stand in. Folds and joins run,
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from notebookflow.archive.layout import ERRORS, FOLDED, side
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Inputs, Operator, Outcome, Refs, stack
 from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.engine.feeding import End
-from notebookflow.engine.pacing import collector_paused
+from notebookflow.engine.pacing import Pace, collector_paused
 from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
 from notebookflow.engine.step import stage_named
@@ -140,13 +141,16 @@ def refold(
     for operator in operators.values():
         operator.keep_going = True  # Past feedback that did not drain, which was recorded if it is met here.
     machine, script = Machine(topology, max_rounds, operators), Script(topology, history, 0, origins)
+    pace = Pace(REFOLD_EVENTS)  # Slow handlers get short batches, so that a stop need not wait for long.
     while script.spans:
+        done, started = machine.origins, time.perf_counter()
         with collector_paused(True):
-            intake = script.next(REFOLD_EVENTS)
+            intake = script.next(pace.size)
             if isinstance(intake, End):
                 machine.end(intake.source)
             else:
                 machine.take([(piece.source, piece.events) for piece in intake])
+                pace.observe(machine.origins - done, time.perf_counter() - started)
         on_progress(machine.origins)
     for operator in checked.values():
         operator.check_reached(origins)

@@ -24,7 +24,7 @@ from notebookflow.errors import (
 from notebookflow.graph.declare import console, join, sink, source, stateful, transform
 from notebookflow.graph.feeds import inbox
 from notebookflow.graph.stages import Delivery, Stage
-from notebookflow.graph.triggers import always, every, on_eof
+from notebookflow.graph.triggers import always, every, on_eof, within
 from notebookflow.version import __version__
 
 if TYPE_CHECKING:
@@ -89,6 +89,7 @@ __all__ = [
     "stateful",
     "transform",
     "webhook",
+    "within",
 ]
 
 

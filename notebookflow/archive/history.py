@@ -18,11 +18,11 @@ from notebookflow.archive.layout import ADMISSIONS, LANES, log_file, read_bytes
 from notebookflow.archive.manifest import Manifest
 from notebookflow.errors import ArchiveError
 
-EVENTS, END = "events", "end"
+EVENTS, END, TIMER = "events", "end", "timer"
 
 
 class Span(NamedTuple):
-    """Consecutive origins of one kind: events of the source `stage` from seq `first`, or its end."""
+    """Consecutive origins of one kind: events of the source `stage` from seq `first`, its end, or a timer."""
 
     kind: str
     stage: str

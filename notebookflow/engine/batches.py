@@ -143,6 +143,10 @@ class Operator:
         """Every source upstream has ended."""
         return []
 
+    def flush(self, origin: int) -> list[Outcome]:
+        """The stage's timer has fired."""
+        return []
+
     def state(self) -> Any:
         raise NotImplementedError
 

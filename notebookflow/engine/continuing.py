@@ -9,7 +9,7 @@ from typing import Any
 
 from notebookflow.archive import layout
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.history import END, EVENTS, History, Position
+from notebookflow.archive.history import END, EVENTS, TIMER, History, Position
 from notebookflow.archive.journal import Cursor, payload
 from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.manifest import Manifest, read_manifest
@@ -51,7 +51,7 @@ def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_l
     """What the manifest of a replay or a fork says of where it came from."""
     history = archive.history()
     origins = origins_upto(history, upto)
-    for source in dict.fromkeys(span.stage for span in history.spans if span.origin < origins):
+    for source in dict.fromkeys(span.stage for span in history.spans if span.origin < origins and span.kind != TIMER):
         if source not in topology.sources:
             raise WiringError(f"The archive has the source {source!r}, which this flow lacks.")
     for source in topology.sources.keys() & history.journals.keys():
@@ -173,6 +173,7 @@ def catch_up(runner: Runner) -> None:
     runner.emitted.update(history.consumed)
     runner.machine.emitted = runner.emitted.copy()
     runner.counts, runner.events = history.counts.copy(), history.consumed.total()
+    runner.timers.note(runner.emitted)
     runner.catch_up = None
     for deliverer in runner.deliverers.values():
         _deliver_backlog(runner, history, deliverer)

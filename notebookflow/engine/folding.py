@@ -27,7 +27,7 @@ from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stages import NO_INITIAL, Stateful
-from notebookflow.graph.triggers import always, on_eof
+from notebookflow.graph.triggers import always
 
 UNSEEN: Any = object()
 _EDGES_MAX = 1 << 16  # An input is remembered as one number: seq * _EDGES_MAX + edge.
@@ -104,7 +104,7 @@ class Folding(Operator):
     def _save(self, slots: list[int], known: int) -> Callable[[], None]:
         states, count = self._slots.states, self._count
         saved = {slot: copy_value(states[slot], {}) for slot in set(slots) if slot < known}
-        changed = self._changed if self._stage.emit == on_eof else self._changed.copy()
+        changed = self._changed if self._stage.is_deferred else self._changed.copy()
 
         def restore() -> None:
             self._slots.forget_from(known)
@@ -146,7 +146,7 @@ class Folding(Operator):
         errors |= {due[index][0] if due else index: error for index, error in refused.items()}
         lineage = lineage[:, : len(results)] if makers is None else lineage.take(makers, axis=1)
         failed = min(errors, default=None)
-        if failed is None and stage.emit == on_eof:
+        if failed is None and stage.is_deferred:
             self._changed.update(zip(slots, names, strict=True))
         failures = [] if failed is None else [failure_at(refs, failed, errors[failed], events[failed])]
         return Outcome(emitted, lineage, folded, [], failures, folded), failed
@@ -162,7 +162,7 @@ class Folding(Operator):
             results.append,
         )
         in_place, may_be_none = stage.results == [type(None)], type(None) in stage.results
-        each, triggered = stage.emit == always, stage.emit not in (always, on_eof)
+        each, triggered = stage.emit == always, not stage.is_deferred
         pending, copy = iter(slots), self._emitter.copy
         try:
             for slot, event in zip(pending, events, strict=False):
@@ -205,6 +205,9 @@ class Folding(Operator):
         if not self._slots and not self._stage.key and self._initial is not NO_INITIAL:
             self._slots.states[self._slots[None]] = self._seed(None)
             self._changed[0] = -_EDGES_MAX
+        return self.flush(origin)
+
+    def flush(self, origin: int) -> list[Outcome]:
         changed, self._changed = self._changed, {}
         if not changed:
             return []

@@ -22,6 +22,7 @@ from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
 from notebookflow.engine.step import stage_named
 from notebookflow.engine.tick import Machine, operator_for
+from notebookflow.engine.timers import Firing
 from notebookflow.errors import FlowError
 from notebookflow.events.codec import Events
 from notebookflow.graph.stages import Join, Stateful
@@ -86,6 +87,9 @@ class _Checked(Operator):
     def end(self, origin: int) -> list[Outcome]:
         return self._checked(self.inner.end(origin))
 
+    def flush(self, origin: int) -> list[Outcome]:
+        return self._checked(self.inner.flush(origin))
+
     def _checked(self, outcomes: list[Outcome]) -> list[Outcome]:
         for outcome in outcomes:
             for origin, edge, _, error, _ in outcome.failures:
@@ -148,6 +152,8 @@ def refold(
             intake = script.next(pace.size)
             if isinstance(intake, End):
                 machine.end(intake.source)
+            elif isinstance(intake, Firing):
+                machine.fire(intake.stage)
             else:
                 machine.take([(piece.source, piece.events) for piece in intake])
                 pace.observe(machine.origins - done, time.perf_counter() - started)

@@ -131,14 +131,16 @@ class Run:
         try:
             while True:
                 with runner.changed:
-                    runner.changed.wait_for(lambda: runner.status != Status.PLAYING or self._has_work())
+                    runner.changed.wait_for(
+                        lambda: runner.status != Status.PLAYING or self._has_work(), runner.timers.seconds_left()
+                    )
                     if runner.status != Status.PLAYING:
                         self._player = None
                         return
                 rate = self._rate
                 with runner.turn():
                     limit = max(1, int(rate / SLOW_TICKS_PER_SECOND)) if rate else ALL
-                    step = runner.advance(limit) if runner.status == Status.PLAYING else None
+                    step = runner.advance(limit, by_clock=True) if runner.status == Status.PLAYING else None
                 if rate and step:
                     with runner.changed:
                         runner.changed.wait_for(
@@ -254,9 +256,9 @@ class Run:
         try:
             with self.observed(progress):
                 while wait_for_feeds and runner.is_open and runner.schedule.has_open_feeds:
-                    if self._advance(ALL) is None:
+                    if self._advance(ALL, by_clock=True) is None:
                         with runner.changed:
-                            runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, 1)
+                            runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, POLL_SECONDS)
                 self.end_input()
                 while runner.is_open:
                     self._advance(ALL)
@@ -284,10 +286,10 @@ class Run:
             with self.runner.changed:
                 self.runner.observers = tuple(each for each in self.runner.observers if each is not observer)
 
-    def _advance(self, limit: int) -> Step | None:
+    def _advance(self, limit: int, by_clock: bool = False) -> Step | None:
         with self.runner.turn():
             try:
-                return self.runner.advance(limit)
+                return self.runner.advance(limit, by_clock)
             except Exception:
                 self._failure_was_raised = True
                 raise

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from notebookflow.archive.history import END, EVENTS
+from notebookflow.archive.history import END, EVENTS, TIMER
 from notebookflow.archive.journal import to_batch
 from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.writer import Writer
@@ -29,6 +29,7 @@ from notebookflow.engine.requests import stamp
 from notebookflow.engine.schedule import Schedule
 from notebookflow.engine.step import Step
 from notebookflow.engine.tick import Machine, Tick
+from notebookflow.engine.timers import Firing, Timers
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
 from notebookflow.graph.stages import OnError, Sink
@@ -61,6 +62,7 @@ class Runner:
             for name, stage in topology.stages.items()
             if isinstance(stage, Sink)
         }
+        self.timers = Timers(topology)
         self.status = Status.PAUSED
         self.failure: BaseException | None = None
         self.catch_up: Callable[[Runner], None] | None = None  # What a resume or a fork has yet to do first.
@@ -156,7 +158,7 @@ class Runner:
         if self.is_stopping:
             raise _Stopping
 
-    def advance(self, limit: int) -> Step | None:
+    def advance(self, limit: int, by_clock: bool = False) -> Step | None:
         """One tick of at most `limit` source events; None if there is no input now. The caller has the turn."""
         self.prepare()
         if not self.is_open:
@@ -164,7 +166,7 @@ class Runner:
         limit, started = min(limit, self._pace.size), time.perf_counter()
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):
-                step = self._tick(limit)
+                step = self._tick(limit, by_clock)
             if step is not None and step.events:
                 seconds = time.perf_counter() - started
                 self._pace.observe(step.events, seconds)
@@ -175,8 +177,10 @@ class Runner:
                 self.close(Signal.INPUT_ENDED)
         return step
 
-    def _tick(self, limit: int) -> Step | None:
-        replayed, intake = self.schedule.is_replaying, self.schedule.next(limit)
+    def _tick(self, limit: int, by_clock: bool) -> Step | None:
+        replayed = self.schedule.is_replaying
+        firing = self.timers.take() if by_clock and not replayed and not self.schedule.is_over else None
+        intake = firing or self.schedule.next(limit)
         if intake is None:
             return None
         step, recording = Step(self.topology), Recording(self.topology)
@@ -190,6 +194,10 @@ class Runner:
             step.ended = [] if tick.stop else [intake.source]
             record: dict[str, Any] = {"inputs": [(END, source, 1) for source in step.ended]}
             self._pace.reset()
+        elif isinstance(intake, Firing):
+            tick = self.machine.fire(intake.stage)
+            step.fired = [] if tick.stop else [intake.stage]
+            record = {"inputs": [(TIMER, stage, 1) for stage in step.fired]}
         else:
             tick = self.machine.take([(piece.source, piece.events) for piece in intake if len(piece.events)])
             record = self._record_sources(intake, tick, recording)
@@ -197,6 +205,7 @@ class Runner:
         for stage, outcomes in tick.outcomes.items():
             recording.add(stage, outcomes)
         self._commit(recording, record, step)
+        self.timers.note(self.emitted)
         for name, deliverer in self.deliverers.items():
             if name in recording.emitted:
                 self.deliver(deliverer, *recording.emitted[name], replayed, step)

@@ -10,13 +10,14 @@ from notebookflow.engine.admission import Admissions
 from notebookflow.engine.feeding import End, Fault, Feeder, Piece
 from notebookflow.engine.pumping import Pump
 from notebookflow.engine.script import Script
+from notebookflow.engine.timers import Firing
 from notebookflow.events.validation import validator_for
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.topology import Topology
 
 FIRST_READ_SECONDS = 0.25  # So that the first step of a live generator finds what it yields at once.
 
-Intake = list[Piece] | Fault | End
+Intake = list[Piece] | Fault | End | Firing
 
 
 class Schedule:

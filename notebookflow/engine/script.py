@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from notebookflow.archive.history import EVENTS, History, Span
+from notebookflow.archive.history import EVENTS, TIMER, History, Span
 from notebookflow.archive.journal import Cursor, envelope, payload
 from notebookflow.engine.feeding import End, Piece
+from notebookflow.engine.timers import Firing
 from notebookflow.graph.topology import Topology
 
 
@@ -34,7 +35,8 @@ def _between(history: History, start: int, stop: int) -> Iterator[Span]:
 def consumed_before(history: History, origin: int) -> Counter[str]:
     consumed: Counter[str] = Counter()
     for span in _between(history, 0, origin):
-        consumed[span.stage] += span.count if span.kind == EVENTS else 0
+        if span.kind == EVENTS:
+            consumed[span.stage] += span.count
     return consumed
 
 
@@ -49,9 +51,10 @@ class Script:
         self._cursors: dict[str, Cursor] = {}
         self.spans = deque(_between(history, start, stop))
 
-    def next(self, limit: int) -> list[Piece] | End:
+    def next(self, limit: int) -> list[Piece] | End | Firing:
         if self.spans[0].kind != EVENTS:
-            return End(self.spans.popleft().stage)
+            span = self.spans.popleft()
+            return Firing(span.stage) if span.kind == TIMER else End(span.stage)
         pieces: list[Piece] = []
         while limit and self.spans and (span := self.spans[0]).kind == EVENTS:
             count = min(limit, span.count)

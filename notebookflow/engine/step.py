@@ -25,6 +25,7 @@ class Step:
         self.counts: Counter[str] = Counter()
         self.events = 0  # Source events taken.
         self.ended: list[str] = []  # Sources whose end it passed.
+        self.fired: list[str] = []  # Stages whose timer fired.
         self.done = False  # The run has completed.
 
     def add(self, other: Step) -> None:
@@ -33,6 +34,7 @@ class Step:
         self.counts.update(other.counts)
         self.events += other.events
         self.ended += other.ended
+        self.fired += other.fired
 
     def note(self, stage: str, events: Events) -> None:
         """Only the array is kept: the objects are on their way to handlers that may change them."""
@@ -78,11 +80,12 @@ class Step:
         return self.head(stage, self.count(stage))
 
     def __bool__(self) -> bool:
-        return bool(self.events or self.ended or self.counts)
+        return bool(self.events or self.ended or self.fired or self.counts)
 
     def title(self) -> str:
         parts = [f"{self.events} source event{'' if self.events == 1 else 's'}"]
         parts += [f"{source} ended" for source in self.ended]
+        parts += [f"the timer of {stage} fired" for stage in dict.fromkeys(self.fired)]
         return f"Step: {', '.join(parts)}{'; the run has completed' if self.done else ''}"
 
     def remarks(self, stage: str) -> list[str]:

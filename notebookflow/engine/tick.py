@@ -17,6 +17,7 @@ from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs,
 from notebookflow.engine.folding import Folding
 from notebookflow.engine.joining import Joining
 from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
+from notebookflow.engine.timers import periods
 from notebookflow.events.codec import Events, concat
 from notebookflow.graph.paths import FEEDBACK
 from notebookflow.graph.stages import Join, OnError, Stateful, Transform
@@ -130,6 +131,14 @@ class Machine:
                 tick.stop, tick.limit = Stop(str(flushed), Failure(tick.first, OWN, OWN, error)), tick.first
         if not tick.stop:
             self.ended = ended
+        return self._close(tick)
+
+    def fire(self, stage: str) -> Tick:
+        """A stage's timer. In a replay by a flow where that stage has none, it only takes its origin."""
+        tick = Tick(self.origins, self.origins + 1)
+        if stage in periods(self.topology) and stage in self.operators:
+            self._keep(tick, stage, self.operators[stage].flush(tick.first))
+            self._settle(tick)
         return self._close(tick)
 
     def _close(self, tick: Tick) -> Tick:

@@ -183,6 +183,11 @@ class Stateful(Handled):
         emit = f"{self.emit.name}()" if isinstance(self.emit, Handler) else repr(self.emit)
         return ({"key": str(self.key)} if self.key else {}) | {"emit": emit}
 
+    @property
+    def is_deferred(self) -> bool:
+        """It emits only at a timer or the end of input, never as an event is folded."""
+        return isinstance(self.emit, Trigger) and self.emit.name in ("on_eof", "within")
+
     @cached_property
     def results(self) -> list[Any]:
         """What the handler says that it returns: just None if it updates the state in place."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from notebookflow.errors import WiringError
+from notebookflow.graph.durations import Duration, duration_text, microseconds
 
 
 @dataclass(frozen=True)
 class Trigger:
     name: str
     count: int = 0
+    microseconds: int = 0
 
     def __repr__(self) -> str:
+        if self.microseconds:
+            return f"{self.name}({duration_text(self.microseconds)})"
         return f"{self.name}({self.count})" if self.count else self.name
 
 
@@ -27,6 +31,15 @@ def every(n: int) -> Trigger:
     every(100)
     """
     return Trigger("every", positive("every(n)", n))
+
+
+def within(duration: Duration) -> Trigger:
+    """Each time the wall clock passes a multiple of `duration` while the run plays, emit the keys that changed.
+
+    >>> within("90s")
+    within(90s)
+    """
+    return Trigger("within", microseconds=microseconds("within(duration)", duration))
 
 
 def positive(option: str, number: int) -> int:

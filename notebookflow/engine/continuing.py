@@ -9,7 +9,7 @@ from typing import Any
 
 from notebookflow.archive import layout
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.history import END, EVENTS, TIMER, History, Position
+from notebookflow.archive.history import END, EVENTS, TIMER, History
 from notebookflow.archive.journal import Cursor, payload
 from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.manifest import Manifest, read_manifest
@@ -207,8 +207,8 @@ def _reposition(runner: Runner, history: History, taken: Counter[str], ended: se
             continue
         if cause:
             raise ResumeError(f"{name!r} cannot go on: {cause}.")
-        start = history.positions.get(name, [Position()])[-1]
-        feeder.reposition(journal, rows, start, history.counts[count_key(name, OWN, "failed")], forked.get(name, 0))
+        rejected = history.counts[count_key(name, OWN, "failed")]
+        feeder.reposition(journal, rows, history.positions.get(name, []), rejected, forked.get(name, 0))
         if name in ended:
             while isinstance(item := feeder.take(1), Piece) and not len(item.events):
                 pass

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from notebookflow.archive.filenames import FILE, first_marked
 from notebookflow.archive.history import Position
 from notebookflow.archive.journal import Cursor, Journal, payload
 from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.comparing import first_mismatch, refusal
-from notebookflow.errors import Problem
+from notebookflow.errors import Problem, ResumeError
 from notebookflow.events.codec import Events
 from notebookflow.events.validation import Validator, invalid_input
-from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader
+from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
 
 SKIP_ROWS = 4096
 
@@ -61,6 +63,7 @@ class Feeder:
         self.in_chunk = False
         self.recorded: Position | None = None  # The last position that is in the journal.
         self._limit = 1
+        self._file: str | None = None
         self._rows = 0
         self._rejected = 0
         self._already_rejected = 0
@@ -80,21 +83,27 @@ class Feeder:
             reader, self.reader = self.reader, None
             reader.close()
 
-    def reposition(self, journal: Journal, rows: int, start: Position, rejected: int, trusted: int) -> None:
+    def reposition(
+        self, journal: Journal, rows: int, positions: Sequence[Position], rejected: int, trusted: int
+    ) -> None:
         """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has."""
         codec, context = self._validator.codec, self._context
         last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
-        self._context = FeedContext(context.source, context.identity, context.validator, start.token, last[0])
+        *earlier, start = positions or [Position()]
+        self._context = replace(context, position=start.token, last=last[0], earlier=[each.token for each in earlier])
         if not self.feed.rereads:
             self._rows = rows
             return
         self._rows, self._rejected, self._already_rejected = start.rows, start.rejected, rejected
+        if start.token is not None and not self.feed.live:
+            self._open_or_refuse()
+        label = f" ({self.feed.label})" if self.feed.label else ""
         seq, recorded = start.rows, Cursor(journal, max(start.rows, trusted))
         while seq < rows:
             item = self.take(min(SKIP_ROWS, (trusted if seq < trusted else rows) - seq))
             if isinstance(item, End):
                 if trusted < rows:
-                    raise refusal(f"{self.source!r} now ends after {seq} events, but {rows} were recorded")
+                    raise refusal(f"{self.source!r}{label} now ends after {seq} events, but {rows} were recorded")
                 return
             if isinstance(item, Fault):
                 if not item.is_row or seq >= trusted:
@@ -103,15 +112,27 @@ class Feeder:
             if seq >= trusted:
                 before = payload(codec, recorded.read(len(item.events)))
                 if found := first_mismatch(before, item.events, seq, ignore_generated=True):
-                    raise refusal(f"the input of {self.source!r} has changed: {found}")
+                    label = f" ({self._file})" if self._file else label
+                    raise refusal(f"the input of {self.source!r}{label} has changed: {found}")
             seq += len(item.events)
+
+    def _open_or_refuse(self) -> None:
+        """A feed checks its position as it opens, and that must come before anything is delivered."""
+        try:
+            self.reader = self.feed.open(self._context)
+        except ResumeError:
+            raise
+        except Exception as error:
+            raise refusal(f"{self.source!r} cannot be read again: {error}") from error
 
     def _read(self) -> Iterator[Piece | Fault]:
         try:
-            self.reader = reader = self.feed.open(self._context)
+            self.reader = reader = self.reader or self.feed.open(self._context)
             while (chunk := reader.read(self._limit)) is not None:
-                self.in_chunk = True
+                self.in_chunk, self._file = True, chunk.file
                 yield from self._validated(chunk)
+                if chunk.rejected:
+                    yield from self._reject(chunk.rejected)
                 self.in_chunk = False
                 yield Piece(self.source, self._nothing(), {}, self._position(chunk))
         except Exception as error:
@@ -131,15 +152,21 @@ class Feeder:
         for events, problems, item in self._batches(chunk.items):
             if count := len(events):
                 envelope = {name: column[offset : offset + count] for name, column in chunk.envelope.items()}
+                if chunk.file:
+                    envelope[FILE] = first_marked(chunk.file, count)
                 offset, self._rows = offset + count, self._rows + count
                 yield Piece(self.source, events, envelope, self._position(chunk) if offset == size else None)
             if problems:
-                row = self._rows + self._rejected
-                place = chunk.place(offset) if chunk.place else f"row {row}"
-                offset, self._rejected = offset + 1, self._rejected + 1
-                if self._rejected > self._already_rejected:
-                    error = invalid_input(f"{self.source!r}, {place}", [each._replace(row=row) for each in problems])
-                    yield Fault(self.source, Failure(OWN, OWN, OWN, error, item), is_row=True)
+                place = chunk.place(offset) if chunk.place else f"row {self._rows + self._rejected}"
+                offset += 1
+                yield from self._reject(Rejected(place, problems, item))
+
+    def _reject(self, rejected: Rejected) -> Iterator[Fault]:
+        problems = [each._replace(row=self._rows + self._rejected) for each in rejected.problems]
+        self._rejected += 1
+        if self._rejected > self._already_rejected:
+            error = invalid_input(f"{self.source!r}, {rejected.place}", problems)
+            yield Fault(self.source, Failure(OWN, OWN, OWN, error, rejected.item), is_row=True)
 
     def _batches(self, items: Any) -> Iterator[tuple[Events, Sequence[Problem], Any]]:
         """Runs of valid events, each with the invalid item that ended it, if one did."""

@@ -7,18 +7,27 @@ feed at the last such position and passes over the rows that it already has.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from notebookflow.errors import Problem
 from notebookflow.events.codec import Events
 from notebookflow.events.validation import Validator
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.triggers import positive
 
 INBOX_CAPACITY_EVENTS = 1_000_000
+
+
+class Rejected(NamedTuple):
+    """A row that the feed itself could make nothing of. It is treated like one that fails validation."""
+
+    place: str
+    problems: Sequence[Problem]
+    item: Any = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class Chunk:
     position: Any = None  # JSON that opens the feed just after these rows.
     envelope: Mapping[str, pa.Array] = field(default_factory=dict)  # More columns, named `_...`, a value to a row.
     place: Callable[[int], str] | None = None  # Where a row of this chunk is, for an error.
+    file: str | None = None  # The file that the rows are from.
+    rejected: Rejected | None = None  # A row that follows the items.
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class FeedContext:
     validator: Validator
     position: Any = None
     last: Any = None  # The last journaled event.
+    earlier: Sequence[Any] = ()  # The positions that were journaled before this one.
 
 
 class Reader(ABC):
@@ -61,6 +73,7 @@ class Reader(ABC):
 class Feed(ABC):
     live = False  # It need not end, and its events are admitted as they arrive.
     rereads = True  # Opened at the same position, it gives the same rows.
+    label = ""  # What it reads, for an error.
 
     @abstractmethod
     def open(self, context: FeedContext) -> Reader: ...

@@ -1,0 +1,1 @@
+"""Feeds and sinks for the world outside a flow."""

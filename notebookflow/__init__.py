@@ -25,12 +25,15 @@ from notebookflow.graph.declare import console, join, sink, source, stateful, tr
 from notebookflow.graph.feeds import inbox
 from notebookflow.graph.stages import Delivery, Stage
 from notebookflow.graph.triggers import always, every, on_eof, within
+from notebookflow.graph.windows import Window, session, sliding, tumbling
 from notebookflow.version import __version__
 
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
     from notebookflow.cli.script import main
+    from notebookflow.connectors.jsonl import read_jsonl
+    from notebookflow.connectors.parquet import read_parquet
     from notebookflow.service.app import asgi
     from notebookflow.service.routes import webhook
     from notebookflow.service.server import Server, serve
@@ -47,6 +50,8 @@ _LAZY = {
     "draw": "viz.topology",
     "explore": "viz.explorer",
     "main": "cli.script",
+    "read_jsonl": "connectors.jsonl",
+    "read_parquet": "connectors.parquet",
     "runs": "archive.runs",
     "serve": "service.server",
     "webhook": "service.routes",
@@ -69,6 +74,7 @@ __all__ = [
     "Server",
     "Stage",
     "Step",
+    "Window",
     "WiringError",
     "__version__",
     "always",
@@ -82,12 +88,17 @@ __all__ = [
     "join",
     "main",
     "on_eof",
+    "read_jsonl",
+    "read_parquet",
     "runs",
     "serve",
+    "session",
     "sink",
+    "sliding",
     "source",
     "stateful",
     "transform",
+    "tumbling",
     "webhook",
     "within",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import repeat
 from operator import length_hint
 from sys import getrefcount
 from typing import Any
@@ -22,12 +23,13 @@ from notebookflow.engine.batches import (
     failure_at,
     with_link,
 )
-from notebookflow.engine.emission import Emitter, Errors
+from notebookflow.engine.emission import Emitter, Errors, extend
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stages import NO_INITIAL, Stateful
 from notebookflow.graph.triggers import always
+from notebookflow.graph.windows import Window
 
 UNSEEN: Any = object()
 _EDGES_MAX = 1 << 16  # An input is remembered as one number: seq * _EDGES_MAX + edge.
@@ -51,11 +53,11 @@ class Slots(dict[Any, int]):
 
 
 class Folding(Operator):
-    def __init__(self, stage: Stateful, codec: Codec, current: Current) -> None:
+    def __init__(self, stage: Stateful, codec: Codec, current: Current, window: Window | None = None) -> None:
         self._stage = stage
         self._emitter = Emitter(codec, stage.returns)
         self._initial = stage.initial if stage.initial is NO_INITIAL else copy_value(stage.initial, {}, current)
-        self._output = self._emitter.listing(_output_of(stage))
+        self._output = self._emitter.listing(_output_of(stage, window))
         self._slots = Slots()
         self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
         self._count = 0
@@ -100,6 +102,19 @@ class Folding(Operator):
                 outcomes.append(Outcome(failures=outcome.failures))
                 start, size = start + 1, 1
         return outcomes
+
+    def checkpoint(self, inputs: Inputs) -> Callable[[], None]:
+        key, known = self._stage.key, len(self._slots)
+        slots: list[int] = []
+        calls = (map(self._slots.get, map(key.of, inputs.objects()), repeat(known))) if key else iter([0])
+        extend(slots, calls, {}, known)
+        changed, restore_states = self._changed.copy(), self._save(slots, known)
+
+        def restore() -> None:
+            restore_states()
+            self._changed = changed
+
+        return restore
 
     def _save(self, slots: list[int], known: int) -> Callable[[], None]:
         states, count = self._slots.states, self._count
@@ -225,9 +240,11 @@ def _lineage(origins: Any, parents: Any, slots: Any) -> Refs:
     return lineage
 
 
-def _output_of(stage: Stateful) -> Callable[[Any, Any], Any]:
+def _output_of(stage: Stateful, window: Window | None) -> Callable[[Any, Any], Any]:
     """The stage's output as a function of key and state, whichever of them it takes."""
     if stage.output is None:
         return lambda key, state: state
     function = stage.output.function
+    if window:
+        return lambda key, state: function(key, state, window) if stage.key else function(state, window)
     return function if stage.key else lambda key, state: function(state)

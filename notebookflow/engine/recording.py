@@ -104,7 +104,7 @@ class Recording:
 def check_balance(topology: Topology, counts: Counter[str], emitted: Counter[str], has_ended: bool) -> None:
     """Nothing vanishes: every edge was given all that its upstream stage emitted, and accounts for each event."""
     for stage, edges in topology.inputs.items():
-        may_hold = not has_ended and getattr(topology.stages[stage], "how", None) == "wait"
+        may_hold = not has_ended and topology.stages[stage].holds_inputs
         for edge in edges:
             received = counts[count_key(stage, edge.index, "received")]
             settled = sum(counts[count_key(stage, edge.index, what)] for what in ("processed", "failed", *REASONS))

@@ -20,6 +20,7 @@ from notebookflow.engine.feeding import End
 from notebookflow.engine.pacing import Pace, collector_paused
 from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
+from notebookflow.engine.sessions import Sessions
 from notebookflow.engine.step import stage_named
 from notebookflow.engine.tick import Machine, operator_for
 from notebookflow.engine.timers import Firing
@@ -77,6 +78,9 @@ class _Checked(Operator):
             for edge, seq in zip(batch["_edge"].to_pylist(), batch["_parent"].to_pylist(), strict=True):
                 self._failed.setdefault(edge, []).append(seq)
         self._failed_seqs = {edge: np.sort(seqs) for edge, seqs in self._failed.items()}
+        if isinstance(self.inner, Sessions):  # An input that failed at the close had shaped its session before.
+            self.inner.failed_before = {(edge, seq) for edge, seqs in self._failed.items() for seq in seqs}
+            self.inner.keep_going, self._failed_seqs = True, {}
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         for edge, seqs in self._failed_seqs.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,15 @@ import numpy as np
 from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
 from notebookflow.engine.folding import Folding
 from notebookflow.engine.joining import Joining
+from notebookflow.engine.sessions import Sessions
 from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
 from notebookflow.engine.timers import periods
-from notebookflow.events.codec import Events, concat
+from notebookflow.engine.windowing import Windowing
+from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.paths import FEEDBACK
 from notebookflow.graph.stages import Join, OnError, Stateful, Transform
 from notebookflow.graph.topology import Edge, Topology
+from notebookflow.graph.windows import Window
 
 Queues = defaultdict[str, list[tuple[Events, Refs]]]
 
@@ -43,6 +47,13 @@ class Tick:
     fed_back: Queues = field(default_factory=lambda: defaultdict(list))
 
 
+def fold_for(topology: Topology, name: str, window: Window | None = None) -> Operator:
+    """What folds a stateful stage's inputs: all of them, or those of one window."""
+    stage = topology.stages[name]
+    assert isinstance(stage, Stateful)
+    return Folding(stage, topology.codecs[name], topology.definitions.current, window)
+
+
 def operator_for(topology: Topology, name: str) -> Operator:
     stage, codec = topology.stages[name], topology.codecs[name]
     if stage.is_placeholder:
@@ -50,7 +61,12 @@ def operator_for(topology: Topology, name: str) -> Operator:
     if isinstance(stage, Transform):
         return Mapping(stage, codec)
     if isinstance(stage, Stateful):
-        return Folding(stage, codec, topology.definitions.current)
+        if stage.window is None:
+            return fold_for(topology, name)
+        if stage.window.kind == "session":
+            taken = dict.fromkeys(cls for edge in topology.inputs[name] for cls in edge.classes)
+            return Sessions(stage, codec_for(*taken), partial(fold_for, topology, name))
+        return Windowing(stage, partial(fold_for, topology, name))
     if isinstance(stage, Join):
         # A second row for a key is an update in a catalog that is live, or that moves with the stream.
         catalog, *streams = topology.inputs[name]

@@ -23,6 +23,7 @@ from notebookflow.graph.stages import (
     check_choice,
 )
 from notebookflow.graph.triggers import Trigger, on_eof
+from notebookflow.graph.windows import Windows
 
 Function = Callable[..., Any]
 
@@ -77,6 +78,7 @@ def stateful(
     key: KeyLike | None = None,
     output: Function | None = None,
     emit: Trigger | Callable[[Any, Any], bool] = on_eof,
+    window: Windows | None = None,
     name: str | None = None,
     emits: Any = None,
     on_error: OnError | None = None,
@@ -84,7 +86,8 @@ def stateful(
     """A stage that folds events into a state: `(state, event) -> state`, or `-> None` to update it in place.
 
     The state starts as a copy of `initial`, or as `initial_from(first_event)`, for each `key`. When `emit` says so,
-    the stage emits `output(key, state)` (`output(state)` without a key), or else the state itself.
+    the stage emits `output(key, state)` (`output(state)` without a key), or else the state itself. With
+    `window=`, each window has its own states, emits them as it closes, and is `output`'s last argument.
     """
     if function is not None:
         raise WiringError("@nf.stateful needs a state to start from: write @nf.stateful(initial=...).")
@@ -97,6 +100,7 @@ def stateful(
             key=None if key is None else Key(key),
             output=None if output is None else Handler(output),
             emit=emit if isinstance(emit, Trigger) else Handler(emit),
+            window=window,
         )
 
     return declare

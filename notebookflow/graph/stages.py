@@ -15,7 +15,8 @@ from notebookflow.graph.feeds import Feed, Inbox
 from notebookflow.graph.handlers import Handler, Returns, event_classes, returns_of
 from notebookflow.graph.keys import Key
 from notebookflow.graph.paths import Path, Wire
-from notebookflow.graph.triggers import Trigger
+from notebookflow.graph.triggers import Trigger, on_eof
+from notebookflow.graph.windows import Windows
 
 OnError = Literal["stop", "record"]
 How = Literal["inner", "left", "strict", "wait"]
@@ -73,6 +74,11 @@ class Stage(Wire):
     @property
     def is_placeholder(self) -> bool:
         return any(handler.is_placeholder for handler in self.handlers.values())
+
+    @property
+    def holds_inputs(self) -> bool:
+        """It may settle an input at a later origin than the input's own."""
+        return False
 
     @property
     def takes(self) -> tuple[type, ...]:
@@ -167,6 +173,14 @@ class Stateful(Handled):
     key: Key | None = None
     output: Handler | None = None
     emit: Trigger | Handler
+    window: Windows | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.window, Windows | None):
+            raise WiringError(
+                f"window= takes nf.tumbling(...), nf.sliding(...) or nf.session(...), not {self.window!r}."
+            )
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -176,12 +190,23 @@ class Stateful(Handled):
     def handlers(self) -> dict[str, Handler]:
         roles = {"initial_from": self.initial_from, "key": self.key and self.key.handler, "output": self.output}
         roles |= {"emit": self.emit} if isinstance(self.emit, Handler) else {}
+        roles |= {"time": self.window.time} if self.window and isinstance(self.window.time, Handler) else {}
         return super().handlers | {role: handler for role, handler in roles.items() if handler}
 
     @property
     def options(self) -> dict[str, str]:
         emit = f"{self.emit.name}()" if isinstance(self.emit, Handler) else repr(self.emit)
-        return ({"key": str(self.key)} if self.key else {}) | {"emit": emit}
+        parts = {"key": self.key, "window": self.window}
+        return {option: str(part) for option, part in parts.items() if part} | {"emit": emit}
+
+    @property
+    def holds_inputs(self) -> bool:
+        return self.window is not None and self.window.kind == "session"
+
+    @property
+    def waits_for_end(self) -> bool:
+        """It emits nothing before the end of its input."""
+        return self.emit == on_eof and (self.window is None or self.window.lateness is None)
 
     @property
     def is_deferred(self) -> bool:
@@ -223,7 +248,7 @@ class Stateful(Handled):
         if self.initial_from:
             self.initial_from.expect(self.name, "event")
         if self.output:
-            self.output.expect(self.name, *(["key"] if self.key else []), "state")
+            self.output.expect(self.name, *(["key"] if self.key else []), "state", *(["window"] if self.window else []))
         if isinstance(self.emit, Handler):
             self.emit.expect(self.name, "state", "event")
 
@@ -248,6 +273,10 @@ class Join(Handled):
     @property
     def options(self) -> dict[str, str]:
         return {"on": " = ".join(dict.fromkeys([str(self.key), str(self.catalog_key)])), "how": self.how}
+
+    @property
+    def holds_inputs(self) -> bool:
+        return self.how == "wait"
 
     @cached_property
     def references(self) -> tuple[type, ...]:

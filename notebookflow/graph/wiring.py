@@ -8,6 +8,7 @@ from notebookflow.graph.paths import CATALOG, FEEDBACK, STREAM
 from notebookflow.graph.stages import Join, Source, Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.triggers import on_eof
+from notebookflow.graph.windows import Windows
 
 _NUMBERS = ("bool", "int", "float", "Decimal")
 
@@ -20,6 +21,8 @@ def check(topology: Topology) -> Topology:
             raise WiringError(f"Nothing feeds {name!r}. Put it after a stage, as in `source >> {name}`.")
         if isinstance(stage, Stateful):
             _check_stateful(topology, stage)
+            if stage.window:
+                _check_window(topology, stage, stage.window)
         if isinstance(stage, Join):
             _check_keys(topology, stage)
             if stage.how != "wait":
@@ -34,11 +37,24 @@ def _check_stateful(topology: Topology, stage: Stateful) -> None:
     for cls in (cls for edge in edges for cls in edge.classes if stage.key):
         stage.key.schemas(stage.name, cls)  # type: ignore[union-attr]
     in_cycle = topology.has_feedback and stage.name in topology.reach(*(edge.upstream for edge in edges))
-    if in_cycle and stage.emit == on_eof:
+    if in_cycle and stage.waits_for_end:
         raise WiringError(
             f"{stage.name!r} emits at the end of input, but its own output is fed back to it, so that end never comes. "
             "Give it emit=nf.always."
         )
+
+
+def _check_window(topology: Topology, stage: Stateful, window: Windows) -> None:
+    for cls in (cls for edge in topology.inputs[stage.name] for cls in edge.classes):
+        window.check_time(stage.name, cls)
+    live = sorted(name for name in topology.sources_of[stage.name] if topology.sources[name].live)
+    if live and window.lateness is None:
+        raise WiringError(
+            f"The windows of {stage.name!r} would never close, because {live[0]!r} is live. Say how long to wait for "
+            f'events that arrive out of order, as in nf.{window.kind}(..., lateness="10s").'
+        )
+    if window.kind == "session" and stage.emit != on_eof:
+        raise WiringError(f"{stage.name!r} cannot take emit=: a session is folded, and emits, only when it closes.")
 
 
 def _kind_of_key(schema: Schema | None) -> str | None:
@@ -74,7 +90,7 @@ def _check_catalog_fills(topology: Topology, join: Join) -> None:
     def ends_late(stage: str) -> set[str]:
         """The sources whose end must come before anything that `stage` emits."""
         found = topology.stages[stage]
-        if isinstance(found, Stateful) and found.emit == on_eof:
+        if isinstance(found, Stateful) and found.waits_for_end:
             return topology.sources_of[stage]
         waits = [ends_late(edge.upstream) for edge in topology.inputs[stage] if edge.kind == STREAM]
         return set.intersection(*waits) if waits else set()

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from notebookflow.cli.script import main
     from notebookflow.connectors.jsonl import read_jsonl
     from notebookflow.connectors.parquet import read_parquet
+    from notebookflow.connectors.csv_feed import read_csv
     from notebookflow.service.app import asgi
     from notebookflow.service.routes import webhook
     from notebookflow.service.server import Server, serve
@@ -52,6 +53,7 @@ _LAZY = {
     "main": "cli.script",
     "read_jsonl": "connectors.jsonl",
     "read_parquet": "connectors.parquet",
+    "read_csv": "connectors.csv_feed",
     "runs": "archive.runs",
     "serve": "service.server",
     "webhook": "service.routes",
@@ -90,6 +92,7 @@ __all__ = [
     "on_eof",
     "read_jsonl",
     "read_parquet",
+    "read_csv",
     "runs",
     "serve",
     "session",

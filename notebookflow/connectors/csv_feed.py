@@ -1,0 +1,107 @@
+"""`read_csv`: a CSV file as people save it gives the events of the clean one, or an error that names the cause."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import IO, Any
+
+from notebookflow.connectors import csv_records
+from notebookflow.connectors.csv_cells import Cells, Conventions
+from notebookflow.connectors.csv_header import HEAD_BYTES, Header, find_header
+from notebookflow.connectors.csv_records import Block, count_lines
+from notebookflow.connectors.files import FileFeed, Parsed, open_bytes
+from notebookflow.errors import WiringError
+from notebookflow.graph.feeds import Feed, FeedContext
+
+
+class CsvFeed(FileFeed):
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        encoding: str,
+        delimiter: str | None,
+        decimal: str | None,
+        dayfirst: bool | None,
+        header: bool,
+        names: Sequence[str] | None,
+    ) -> None:
+        super().__init__(path, encoding)
+        self._delimiter, self._header, self._names = delimiter, header, names
+        self._decimal, self._dayfirst = decimal, dayfirst
+
+    def parse(self, path: Path, stream: IO[bytes], context: FeedContext) -> Iterator[Parsed]:
+        header, blocks = self._read(path, stream, context.validator.cls)
+        if header is None:
+            return
+        with closing(self._read_again(path, context.validator.cls)) as again:
+            cells = Cells(header, Conventions(header, again), context.validator, self._decimal, self._dayfirst)
+            yield from (cells.parsed(block) for block in blocks if block.last_line > context.position)
+
+    def _read_again(self, path: Path, cls: Any) -> Generator[Block, None, None]:
+        with open_bytes(path) as stream:
+            yield from self._read(path, stream, cls)[1]
+
+    def _read(self, path: Path, stream: IO[bytes], cls: Any) -> tuple[Header | None, Iterator[Block]]:
+        read = self._decoder(path, stream)
+        text = read(HEAD_BYTES).removeprefix("\ufeff")
+        header = find_header(str(path), text, cls, self._delimiter, self._header, self._names)
+        if header is None:
+            return None, iter(())
+        line = count_lines(text[: header.end]) + 1
+        return header, csv_records.blocks(str(path), text[header.end :], read, line, header.dialect, header.titles)
+
+    def _decoder(self, path: Path, stream: IO[bytes]) -> Callable[[int], str]:
+        """A function that gives the text of some more bytes, and the empty string at the end."""
+        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
+
+        def read(size: int) -> str:
+            nonlocal line
+            try:
+                while not (text := decoder.decode(data := stream.read(size), not data)) and data:
+                    pass
+            except UnicodeDecodeError as error:
+                line += error.object.count(b"\n", 0, error.start)
+                raise self.undecodable(f"{path}, line {line}", error.object[error.start]) from None
+            line += text.count("\n")
+            return text
+
+        return read
+
+
+def read_csv(
+    path: str | os.PathLike[str],
+    *,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    header: bool | None = None,
+    names: Sequence[str] | None = None,
+    encoding: str = "utf-8",
+) -> Feed:
+    """A feed of the rows of a CSV file, or of all that match a glob. The source's model decides the types.
+
+    The header, the `delimiter`, the `decimal` mark and the order of day and month are taken from the file, and an error
+    names the option where the file leaves one open. For a file without a header, `names` lists its columns, or
+    `header=False` takes them in the model's order. `names` with `header=True` replaces the first row.
+
+    >>> feed = read_csv("sales/*.csv.gz", decimal=",", dayfirst=True)
+    """
+    if delimiter is not None and not (
+        isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n\0'
+    ):
+        raise WiringError(f"delimiter= takes one ASCII character, such as ';' or '\\t', not {delimiter!r}.")
+    if decimal not in (None, ".", ","):
+        raise WiringError(f"decimal= takes '.' or ',', not {decimal!r}.")
+    for option, value in (("header", header), ("dayfirst", dayfirst)):
+        if value is not None and not isinstance(value, bool):
+            raise WiringError(f"{option}= takes True or False, not {value!r}.")
+    columns = None if names is None else list(names)
+    if columns is not None and (
+        isinstance(names, str) or not any(columns) or {type(each) for each in columns} != {str}
+    ):
+        raise WiringError(f"names= takes a list with a name for each column, not {names!r}.")
+    return CsvFeed(path, encoding, delimiter, decimal, dayfirst, names is None if header is None else header, columns)

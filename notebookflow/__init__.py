@@ -18,11 +18,13 @@ from notebookflow.errors import (
     FlowWarning,
     HandlerError,
     InvalidInput,
+    OutputExists,
     ResumeError,
     WiringError,
 )
-from notebookflow.graph.declare import console, join, sink, source, stateful, transform
+from notebookflow.graph.declare import console, join, sink, source, stateful, to_destination, transform
 from notebookflow.graph.feeds import inbox
+from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 from notebookflow.graph.stages import Delivery, Stage
 from notebookflow.graph.triggers import always, every, on_eof, within
 from notebookflow.graph.windows import Window, session, sliding, tumbling
@@ -32,9 +34,10 @@ if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
     from notebookflow.cli.script import main
+    from notebookflow.connectors.csv_feed import read_csv
+    from notebookflow.connectors.file_sinks import to_csv, to_jsonl, to_parquet
     from notebookflow.connectors.jsonl import read_jsonl
     from notebookflow.connectors.parquet import read_parquet
-    from notebookflow.connectors.csv_feed import read_csv
     from notebookflow.service.app import asgi
     from notebookflow.service.routes import webhook
     from notebookflow.service.server import Server, serve
@@ -56,6 +59,9 @@ _LAZY = {
     "read_csv": "connectors.csv_feed",
     "runs": "archive.runs",
     "serve": "service.server",
+    "to_csv": "connectors.file_sinks",
+    "to_jsonl": "connectors.file_sinks",
+    "to_parquet": "connectors.file_sinks",
     "webhook": "service.routes",
 }
 
@@ -64,6 +70,7 @@ __all__ = [
     "ArchiveError",
     "CapacityExceeded",
     "Delivery",
+    "Destination",
     "Diff",
     "Flow",
     "FlowError",
@@ -71,9 +78,13 @@ __all__ = [
     "HandlerError",
     "InvalidInput",
     "Observer",
+    "Outlet",
+    "OutputExists",
     "ResumeError",
+    "RowFailed",
     "Run",
     "Server",
+    "SinkContext",
     "Stage",
     "Step",
     "Window",
@@ -90,9 +101,9 @@ __all__ = [
     "join",
     "main",
     "on_eof",
+    "read_csv",
     "read_jsonl",
     "read_parquet",
-    "read_csv",
     "runs",
     "serve",
     "session",
@@ -100,6 +111,10 @@ __all__ = [
     "sliding",
     "source",
     "stateful",
+    "to_csv",
+    "to_destination",
+    "to_jsonl",
+    "to_parquet",
     "transform",
     "tumbling",
     "webhook",

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from notebookflow.archive.fields import ENVELOPE, Field, stored_field, type_field
+from notebookflow.archive.filenames import FILE, LINE, files_at
 from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.reader import Rows, StageReader, stored_numbers
 from notebookflow.events.codec import Indices
@@ -63,6 +65,33 @@ def envelope_fields(reader: StageReader, rows: Rows) -> dict[str, Field]:
         stored_field({"type": "any"}, given["_metadata"], nullable=True),
     ]
     return dict(zip(ENVELOPE, columns, strict=True))
+
+
+def file_sources(history: History) -> list[str]:
+    stages = history.manifest["stages"]
+    return [name for name in stages if stages[name]["kind"] == "source" and history.journal(name).has_column(LINE)]
+
+
+def place_fields(reader: StageReader, rows: Rows) -> dict[str, Field]:
+    """The file and line that each row, or the source event that caused it, was read from."""
+    history, count = reader.history, len(rows.seqs)
+    stages = list(history.manifest["stages"])
+    if reader.kind == "source":
+        sources, seqs = np.full(count, stages.index(reader.name)), rows.seqs
+    else:
+        sources, seqs, _ = causes(history, origins_of(reader, rows))
+    files, lines, picks = [pa.nulls(1, TEXT)], [pa.nulls(1, pa.int64())], np.zeros(count, np.int64)
+    for name in file_sources(history):
+        mine = np.flatnonzero((sources == stages.index(name)) & (seqs != NONE))
+        read = rows if name == reader.name else StageReader(history, name).take(seqs[mine])
+        if LINE in read.stored:
+            picks[mine] = np.arange(len(mine)) + sum(map(len, lines))
+            lines.append(read.stored[LINE])
+            files.append(pc.if_else(lines[-1].is_valid(), files_at(history.journal(name), read.seqs), None))
+    return {
+        FILE: stored_field({"type": "str"}, pa.concat_arrays(files).take(picks), nullable=True),
+        LINE: stored_field({"type": "int"}, pa.concat_arrays(lines).take(picks), nullable=True),
+    }
 
 
 def _time_field(times: pa.Array) -> Field:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from notebookflow.archive.filenames import PLACE
 from notebookflow.events.codec import Events
 from notebookflow.events.columns import BIG, EXTRA, TYPE, Event, column_for, spread
 from notebookflow.events.scalars import TEXT, Notes
@@ -89,7 +90,7 @@ def _event_fields(event: Event, array: pa.Array) -> dict[str, Field]:
     if event.schema.get("extra"):
         extras = [extra or {} for extra in event.untyped.decode(array.field(EXTRA))]
         for name in dict.fromkeys(name for extra in extras for name in extra):
-            label = f"extra.{name}" if name in ENVELOPE or name in fields else name
+            label = f"extra.{name}" if name in ENVELOPE + PLACE or name in fields else name
             fields[label] = loose_field([extra.get(name) for extra in extras])
     return fields
 

@@ -11,6 +11,8 @@ from notebookflow.events.scalars import TEXT
 
 FILE = "_file"
 LINE = "_line"
+PLACE = (FILE, LINE)
+STORED = pa.schema([(LINE, pa.int64()), (FILE, pa.string())])
 
 
 def first_marked(name: str, count: int) -> pa.Array:

@@ -81,6 +81,9 @@ class Journal:
             raise damaged(self.path(block.segment), block.offset, "a block has other rows than were committed")
         return batch
 
+    def has_column(self, name: str) -> bool:
+        return any(name in pa.ipc.read_schema(self._bytes(header)).names for header in self._headers.values())
+
     def block_at(self, row: int) -> int:
         return max(0, bisect_right(self.blocks, row, key=lambda block: block.first) - 1)
 

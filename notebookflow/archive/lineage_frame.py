@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 
 from notebookflow.archive.endings import OUTCOMES, Ending
+from notebookflow.archive.envelope import file_sources, place_fields
+from notebookflow.archive.fields import Field
 from notebookflow.archive.frames import stage_frame
 from notebookflow.archive.lineage import Walk
 from notebookflow.archive.links import joined
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.tables import stage_fields
+from notebookflow.events.codec import Indices
 
 
 class Lineage(pd.DataFrame):
@@ -32,11 +35,15 @@ class Lineage(pd.DataFrame):
 
 def lineage_frame(walk: Walk, to: str | None) -> pd.DataFrame:
     if to is not None:
-        return stage_frame(*stage_fields(walk.reader(to), False, None, walk.found[to]))
+        found, fields = stage_fields(walk.reader(to), False, None, walk.found[to])
+        return stage_frame(found, fields | (_places(walk, to, found) if to in file_sources(walk.history) else {}))
     names, seqs, events = zip(*walk.events(), strict=True)
     stages = pd.Series(names, dtype="str").repeat([len(part) for part in seqs]).reset_index(drop=True)
     objects = np.fromiter((event for part in events for event in part), object)
     columns: dict[str, Any] = {"stage": stages, "seq": joined(list(seqs)), "event": pd.Series(objects, dtype=object)}
+    if set(names).intersection(file_sources(walk.history)):
+        parts = [stage_frame(found, _places(walk, name, found)) for name, found in zip(names, seqs, strict=True)]
+        columns |= dict(pd.concat(parts, ignore_index=True))
     if walk.forward:
         columns |= _outcomes(walk, names)
     frame = Lineage(columns)
@@ -44,6 +51,11 @@ def lineage_frame(walk: Walk, to: str | None) -> pd.DataFrame:
     frame.manifest = walk.history.manifest
     frame.followed, frame.endings = sorted(walk.followed), walk.endings
     return frame
+
+
+def _places(walk: Walk, stage: str, seqs: Indices) -> dict[str, Field]:
+    reader = walk.reader(stage)
+    return place_fields(reader, reader.take(seqs))
 
 
 def _outcomes(walk: Walk, stages: Sequence[str]) -> dict[str, pd.Series[Any]]:

@@ -50,6 +50,14 @@ def stored_numbers(rows: Rows, name: str, default: int) -> Indices:
     return numbers
 
 
+def _alike(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """A source that was resumed with another kind of feed has envelope columns in some segments only."""
+    if all(batch.schema.equals(batches[0].schema) for batch in batches[1:]):
+        return batches
+    tables = pa.concat_tables([pa.Table.from_batches([batch]) for batch in batches], promote_options="default")
+    return list(tables.to_batches())
+
+
 class StageReader:
     def __init__(self, history: History, name: str) -> None:
         stages = history.manifest["stages"]
@@ -125,10 +133,10 @@ class StageReader:
         distinct, places = np.unique(seqs, return_inverse=True)
         batches = list(self.journal.take(distinct))
         if batches and not np.array_equal(distinct, seqs):
-            batches = [pa.concat_batches(batches).take(places)]
+            batches = [pa.concat_batches(_alike(batches)).take(places)]
         return self._rows(seqs, batches)
 
     def _rows(self, seqs: Indices, batches: list[pa.RecordBatch]) -> Rows:
-        parts = [journal.envelope(self.codec, batch) for batch in batches]
+        parts = [journal.envelope(self.codec, batch) for batch in _alike(batches)]
         stored = {name: pa.concat_arrays([part[name] for part in parts]) for name in (parts[0] if parts else ())}
         return Rows(seqs, journal.payload(self.codec, batches), stored)

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from notebookflow.archive.fields import ENVELOPE, Field, loose_field, object_field, stored_field
+from notebookflow.archive.filenames import PLACE
 from notebookflow.archive.frames import stage_frame
 from notebookflow.archive.history import History
 from notebookflow.archive.reader import StageReader
@@ -43,7 +44,7 @@ def query(history: History, text: str, parameters: Parameters, envelope: bool) -
     if not isinstance(text, str) or not text.strip():
         raise QueryError(f"sql() takes a query as text, such as 'select * from my_stage', not {text!r}.")
     words = set(re.findall(r"\w+", text.lower()))
-    unwanted = [] if envelope else [name for name in ENVELOPE if name not in words]
+    unwanted = [] if envelope else [name for name in ENVELOPE + PLACE if name not in words]
     tables: dict[str, pa.Table] = {}
     # DuckDB's binder is the one thing that knows a table from a column, an alias or a comment, so it is asked:
     # each try stops, before any work is done, at the first stage that has not been loaded.
@@ -75,7 +76,7 @@ def _quoted(name: str) -> str:
 
 
 def _table(reader: StageReader, unwanted: list[str]) -> pa.Table:
-    table = stage_table(reader, envelope=len(unwanted) < len(ENVELOPE))
+    table = stage_table(reader, envelope=len(unwanted) < len(ENVELOPE + PLACE))
     own = stage_table(reader, rows=slice(0)).column_names  # A stage of several types always has `_type`.
     return table.select([name for name in table.column_names if name in own or name not in unwanted])
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from notebookflow.archive.envelope import envelope_fields
+from notebookflow.archive.envelope import envelope_fields, file_sources, place_fields
 from notebookflow.archive.fields import ENVELOPE, Field, fields_of, object_field, required, stored_field
+from notebookflow.archive.filenames import PLACE
 from notebookflow.archive.reader import Selection, StageReader, unknown
 from notebookflow.events import tagged
 from notebookflow.events.codec import Indices
@@ -32,7 +33,9 @@ def stage_fields(
     fields = fields_of(selected.events)
     names = list(fields) if columns is None else [columns] if isinstance(columns, str) else list(columns)
     if envelope:
-        names += ENVELOPE
+        names += ENVELOPE + (PLACE if file_sources(reader.history) else ())
+    if any(name in PLACE and name not in fields for name in names):
+        fields |= place_fields(reader, selected)
     if any(name in ENVELOPE and name not in fields for name in names):
         fields |= envelope_fields(reader, selected)
     if absent := [name for name in names if name not in fields]:

@@ -23,6 +23,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from notebookflow.archive.filenames import LINE, STORED
 from notebookflow.engine.comparing import refusal
 from notebookflow.errors import FlowError, InvalidInput, Problem, WiringError
 from notebookflow.events.codec import Indices
@@ -64,6 +65,7 @@ class Fingerprint(ABC):
 
 
 class FileFeed(Feed):
+    columns = STORED
     unit = "line"  # What an error calls a row's place.
 
     def __init__(self, path: str | os.PathLike[str], encoding: str = "utf-8") -> None:
@@ -136,14 +138,14 @@ class FileFeed(Feed):
                     before = _chained(before, name, path)
 
     def _split(self, path: Path, parsed: Parsed, done: int) -> Iterator[tuple[Chunk, int]]:
-        """The rows after line `done`, with each malformed one as a chunk of its own, and the line each chunk ends on."""
+        """The rows after line `done`, each malformed one as a chunk of its own, with the line that each ends on."""
         lines = np.asarray(parsed.lines, np.int64)
         start = int(np.searchsorted(lines, done, side="right"))
         for fault in (*(each for each in parsed.faults if each.line > done), None):
             stop = int(np.searchsorted(lines, fault.line)) if fault else len(lines)
             if stop > start:
                 part = lines[start:stop]
-                chunk = Chunk(parsed.items[start:stop], None, {"_line": pa.array(part)}, self._places(path, part))
+                chunk = Chunk(parsed.items[start:stop], None, {LINE: pa.array(part)}, self._places(path, part))
                 end = fault.line - 1 if fault else max(int(part[-1]), parsed.last_line)
                 yield replace(chunk, file=_printable(path)), end
             if fault:
@@ -160,7 +162,7 @@ def open_bytes(path: Path) -> IO[bytes]:
     """A file's contents, decompressed if its name ends in .gz, .bz2, .xz, .zst or .lz4."""
     suffix = path.suffix.lower()
     if suffix == ".xz":
-        return lzma.open(path)  # type: ignore[return-value]
+        return lzma.open(path)
     if codec := {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(suffix):
         return io.BufferedReader(pa.CompressedInputStream(path.open("rb"), codec), BLOCK_BYTES)
     return path.open("rb")

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from notebookflow.archive.writer import Writer
 from notebookflow.engine import failures
 from notebookflow.engine.admission import Admissions
 from notebookflow.engine.batches import Failure, Refs
-from notebookflow.engine.delivering import Deliverer
+from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
@@ -36,6 +36,10 @@ from notebookflow.graph.stages import OnError, Sink
 from notebookflow.graph.topology import Topology
 
 CONSOLE_LINES_MAX = 1000
+# In a bulk run, destinations wait this long, or for this much, so that several ticks share one sync.
+QUEUED_SECONDS_MAX = 0.2
+QUEUED_BYTES_MAX = 32 * 2**20
+BULK_EVENTS_MIN = 256
 REPLAYED = "[replayed] "
 
 log = logging.getLogger("notebookflow")
@@ -54,14 +58,20 @@ class Runner:
         self.machine = Machine(topology, max_rounds)
         self.changed = threading.Condition()  # Input has arrived, a tick is done, or the status has changed.
         self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self._on_arrival)
+        self._envelopes: dict[str, dict[str, pa.DataType]] = {}
         self.schedule = Schedule(topology, self.admissions, manifest["identity"], self.records)
         replay = manifest.get("replay") or manifest.get("fork") or {}
         self.replayed_origins: int = replay.get("origins", 0)
+        delivers = replay.get("deliver", False)
         self.deliverers = {
-            name: Deliverer(stage, writer, self._show, replay.get("deliver", False))
+            name: BatchDeliverer(stage, writer, self._show, delivers, topology.codecs[name])
+            if stage.destination
+            else Deliverer(stage, writer, self._show, delivers)
             for name, stage in topology.stages.items()
             if isinstance(stage, Sink)
         }
+        self.batched = [each for each in self.deliverers.values() if isinstance(each, BatchDeliverer)]
+        self._flush_by = 0.0
         self.timers = Timers(topology)
         self.status = Status.PAUSED
         self.failure: BaseException | None = None
@@ -163,6 +173,7 @@ class Runner:
         self.prepare()
         if not self.is_open:
             return None
+        wanted, status = limit, self.status
         limit, started = min(limit, self._pace.size), time.perf_counter()
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):
@@ -186,6 +197,7 @@ class Runner:
         step, recording = Step(self.topology), Recording(self.topology)
         if isinstance(intake, Fault):
             if not (intake.is_row and self.records(intake.source)):
+                self.flush()
                 raise self._stop(intake.source, intake.failure)
             recording.add_failures(intake.source, [intake.failure])
             return self._commit(recording, {}, step)
@@ -210,6 +222,7 @@ class Runner:
             if name in recording.emitted:
                 self.deliver(deliverer, *recording.emitted[name], replayed, step)
         if tick.stop:
+            self.flush(step)
             raise self._stop(*tick.stop)
         return step
 
@@ -231,10 +244,20 @@ class Runner:
             if envelope is None:
                 self.admissions.taken[source] += len(events)
             else:
-                rows[source].append(to_batch(events, stamp(len(events)) | dict(envelope)))
+                rows[source].append(to_batch(events, self._envelope(source, len(events), envelope)))
         for source, parts in rows.items():
             recording.batches[source] = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
         return {"inputs": inputs, "positions": positions}
+
+    def _envelope(self, source: str, count: int, given: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+        """A segment has one set of columns, though a fork's replayed rows may be from another kind of feed."""
+        columns = stamp(count) | dict(given)
+        if source not in self._envelopes:
+            feeder = self.schedule.feeders.get(source)
+            declared = {field.name: field.type for field in feeder.feed.columns} if feeder else {}
+            self._envelopes[source] = {name: column.type for name, column in columns.items()} | declared
+        kinds = self._envelopes[source]
+        return {name: columns[name] if name in columns else pa.nulls(count, kind) for name, kind in kinds.items()}
 
     def _commit(self, recording: Recording, record: dict[str, Any], step: Step) -> Step:
         record = {key: value for key, value in (record | {"counts": recording.counts}).items() if value}
@@ -250,8 +273,45 @@ class Runner:
         return step
 
     def deliver(self, deliverer: Deliverer, events: Events, lineage: Refs, replayed: bool, step: Step) -> None:
-        name = deliverer.sink.name
-        for failure in deliverer.deliver(events, lineage, replayed):
+        self._settle(deliverer.sink.name, deliverer.deliver(events, lineage, replayed), step)
+
+    def open_destinations(self) -> None:
+        """Those of a replay or a fork wait for their first row that is to be delivered."""
+        with self._closing_on_error():
+            due = [deliverer for deliverer in self.batched if deliverer.is_due]
+            for deliverer in due:
+                deliverer.check()
+            self.catch_up = None  # From here on a failure is the run's own, and no longer a refusal.
+            for deliverer in due:
+                deliverer.open()
+
+    def _may_queue_more(self) -> bool:
+        queued_bytes = sum(deliverer.queued_bytes for deliverer in self.batched)
+        return queued_bytes < QUEUED_BYTES_MAX and time.monotonic() < self._flush_by
+
+    def flush(self, step: Step | None = None) -> None:
+        """Write what is queued for destinations. The caller has the turn."""
+        with self._closing_on_error():
+            for deliverer in self.batched:
+                try:
+                    self._settle(deliverer.sink.name, deliverer.flush(), step or Step(self.topology))
+                except Outage as outage:
+                    error = self._stop(deliverer.sink.name, outage.failure)
+                    raise error from error.__cause__
+        self._flush_by = time.monotonic() + QUEUED_SECONDS_MAX
+
+    def _close_destinations(self, status: Status) -> Exception | None:
+        """Close them all, and give the first error."""
+        errors = []
+        for deliverer in self.batched:
+            try:
+                deliverer.close(str(status))
+            except Exception as error:
+                errors.append((deliverer.sink.name, Failure(-1, -1, -1, error)))
+        return self._stop(*errors[0]) if errors and not self.failure else None
+
+    def _settle(self, name: str, failed: Iterable[Failure], step: Step) -> None:
+        for failure in failed:
             if not self.records(name):
                 raise self._stop(name, failure)
             recording = Recording(self.topology)
@@ -279,7 +339,11 @@ class Runner:
         """End the run and seal its archive. The caller has the turn."""
         if not self.is_open:
             return
+        if self.batched and not self.is_state_stale:
+            self.flush()
         status = after(self.status, signal)
+        if unclosed := self._close_destinations(status):
+            status, self.failure = Status.FAILED, unclosed
         more: dict[str, Any] = {} if self.catch_up else {"events": self.events}
         self.is_state_stale |= self.catch_up is not None
         if self.failure:
@@ -301,6 +365,8 @@ class Runner:
                 self.status = status
                 self.changed.notify_all()
             self._tell(Observer.on_status)
+        if unclosed:
+            raise unclosed
 
     def _show(self, stage: str, text: str, replayed: bool) -> None:
         if replayed:

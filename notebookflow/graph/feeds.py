@@ -74,6 +74,7 @@ class Feed(ABC):
     live = False  # It need not end, and its events are admitted as they arrive.
     rereads = True  # Opened at the same position, it gives the same rows.
     label = ""  # What it reads, for an error.
+    columns = pa.schema([])  # Envelope columns that its source's rows have even if they were replayed from elsewhere.
 
     @abstractmethod
     def open(self, context: FeedContext) -> Reader: ...

@@ -1,4 +1,4 @@
-"""Where a CSV file's rows start and which column is which field. The model's names find the header and the delimiter."""
+"""Where a CSV file's rows start, and which field a column is. The model's names find the header and the delimiter."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ def _first_row(file: str, rows: list[_Row], width: int) -> _Row:
     how = "more than one delimiter" if fitting else "no usual delimiter"
     shown = reprlib.repr(first[0].dialect.delimiter.join(first[0].cells))
     raise InvalidInput(
-        f"{file}: {how} splits the first row, {shown}, into {width} cells. Pass delimiter=, and names= for every column."
+        f"{file}: {how} splits the first row {shown} into {width} cells. Pass delimiter=, and names= for all columns."
     )
 
 

@@ -1,6 +1,6 @@
 """CSV text as tables of strings, a block at a time, with the line on which each row starts.
 
-Blocks are cut here, between records, and split into cells by Arrow. An empty cell is null, and `""` is the empty string.
+Blocks are cut here, between records, and Arrow splits the cells. An empty cell is null, and `""` is the empty string.
 """
 
 from __future__ import annotations
@@ -115,7 +115,10 @@ def _parse(text: str, dialect: Dialect, width: int) -> tuple[pa.Table, list[Any]
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=schema.names),
         pyarrow.csv.ParseOptions(
-            dialect.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=dialect.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
         ),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 
@@ -16,6 +16,8 @@ from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.errors import Problem, ResumeError
 from notebookflow.events.codec import Events
+from notebookflow.events.columnar import OBJECT_ROWS_MAX, Run, row_runs, table_runs
+from notebookflow.events.tables import frame_runs, is_dataframe
 from notebookflow.events.validation import Validator, invalid_input
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
 
@@ -147,9 +149,10 @@ class Feeder:
         return None if chunk.position is None else Position(chunk.position, self._rows, self._rejected)
 
     def _validated(self, chunk: Chunk) -> Iterator[Piece | Fault]:
-        size = len(chunk.items) if isinstance(chunk.items, Events | list | tuple) else None
+        is_sized = isinstance(chunk.items, Events | pa.Table | list | tuple) or is_dataframe(chunk.items)
+        size = len(cast(Sized, chunk.items)) if is_sized else None
         offset = 0
-        for events, problems, item in self._batches(chunk.items):
+        for events, problems, item in self._batches(chunk):
             if count := len(events):
                 envelope = {name: column[offset : offset + count] for name, column in chunk.envelope.items()}
                 if chunk.file:
@@ -168,23 +171,24 @@ class Feeder:
             error = invalid_input(f"{self.source!r}, {rejected.place}", problems)
             yield Fault(self.source, Failure(OWN, OWN, OWN, error, rejected.item), is_row=True)
 
-    def _batches(self, items: Any) -> Iterator[tuple[Events, Sequence[Problem], Any]]:
+    def _batches(self, chunk: Chunk) -> Iterator[Run]:
         """Runs of valid events, each with the invalid item that ended it, if one did."""
+        items: Any = chunk.items
         if isinstance(items, Events):
             yield items, (), None
+        elif isinstance(items, pa.Table):
+            yield from table_runs(self._validator, items, chunk.null_is_unset, lambda: self._limit)
+        elif is_dataframe(items):
+            yield from frame_runs(self._validator, items, lambda: self._limit)
         elif isinstance(items, list | tuple):
-            start = 0
-            while start < len(items):
-                events, problems = self._validator.prefix(items[start : start + self._limit])
-                start += len(events) + bool(problems)
-                yield events, problems, items[start - 1]
+            yield from row_runs(self._validator, items, lambda: self._limit)
         else:
             yield from self._pulled(iter(items))
 
-    def _pulled(self, items: Iterator[Any]) -> Iterator[tuple[Events, Sequence[Problem], Any]]:
+    def _pulled(self, items: Iterator[Any]) -> Iterator[Run]:
         while True:
             objects: list[Any] = []
-            wanted, problems, error = self._limit, list[Problem](), None
+            wanted, problems, error = min(self._limit, OBJECT_ROWS_MAX), list[Problem](), None
             invalid: list[Any] = []
             try:
                 problems = self._validator.fill(objects, islice(items, wanted), invalid)

@@ -23,7 +23,7 @@ from notebookflow.engine.requests import sender
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
-from notebookflow.events.tables import is_dataframe, rows_of, with_named_index
+from notebookflow.events.tables import sent_events
 from notebookflow.events.validation import invalid_input, validator_for
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.stages import Stage
@@ -161,6 +161,7 @@ class Run:
         if not self.runner.is_inside:
             with self.runner.turn():
                 if self.runner.is_open:
+                    self.runner.flush()
                     self.runner.writer.sync()
 
     def wait_idle(self, timeout: float | None = None) -> None:
@@ -185,13 +186,7 @@ class Run:
         """Admit events, dicts or a DataFrame to an inbox, all or none. They are on disk when this returns."""
         name = self.inbox_named(source)
         validator = validator_for(self.runner.topology.classes[name][0])
-        items: list[Any] = []
-        for given in events:
-            if is_dataframe(given):
-                items += rows_of(with_named_index(given, validator.cls))
-            else:
-                items += given if type(given) in (list, tuple) else [given]
-        valid, problems = validator.prefix(items)
+        valid, problems = sent_events(validator, events)
         if problems:
             raise invalid_input(f"Nothing was sent to {name!r}: row {problems[0].row}", problems)
         envelope = sender(len(valid), actor, intent, metadata)

@@ -47,7 +47,7 @@ _KINDS: dict[str, tuple[Callable[[pa.DataType], bool], ...]] = {
 }
 
 
-class Doubt(Exception):  # noqa: N818
+class Doubt(Exception):
     """Kernels cannot tell what the validator would make of these rows."""
 
 

@@ -24,6 +24,7 @@ from notebookflow.events.tagged import Unstorable
 from notebookflow.events.validation import Validator
 
 OBJECT_ROWS_MAX = 4096  # Rows that are Python objects at one time.
+COLUMNAR_ROWS_MAX = 1 << 17  # Rows that stay in Arrow.
 # Settings that kernels follow, or that do not bear on validation.
 _KNOWN_CONFIG = {
     *("title", "strict", "extra_fields_behavior", "validate_by_name", "validate_by_alias", "populate_by_name"),
@@ -239,8 +240,10 @@ def runs(
 
 def row_runs(validator: Validator, rows: Sequence[Any], limit: Callable[[], int]) -> Iterator[Run]:
     """Rows through the per-row validator, at most `limit()` at a time."""
-    start = 0
+    start, size = 0, OBJECT_ROWS_MAX
     while start < len(rows):
-        events, problems = validator.prefix(rows[start : start + min(limit(), OBJECT_ROWS_MAX)])
+        events, problems = validator.prefix(rows[start : start + min(limit(), size)])
         start += len(events) + bool(problems)
+        # Rows after an invalid one are looked at again, so look less far ahead where there are many.
+        size = min(2 * (len(events) + 1 if problems else size), OBJECT_ROWS_MAX)
         yield events, problems, rows[start - 1]

@@ -7,7 +7,7 @@ feed at the last such position and passes over the rows that it already has.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,10 +34,11 @@ class Rejected(NamedTuple):
 class Chunk:
     """Some rows of a feed."""
 
-    items: Iterable[Any] | Events  # Dicts or instances, or a batch that is known to be valid.
+    items: Iterable[Any] | pa.Table | Events  # Dicts or instances, a table or DataFrame, or a batch known to be valid.
     position: Any = None  # JSON that opens the feed just after these rows.
     envelope: Mapping[str, pa.Array] = field(default_factory=dict)  # More columns, named `_...`, a value to a row.
     place: Callable[[int], str] | None = None  # Where a row of this chunk is, for an error.
+    null_is_unset: Collection[str] = ()  # A table's columns in which a null is a value left out, rather than None.
     file: str | None = None  # The file that the rows are from.
     rejected: Rejected | None = None  # A row that follows the items.
 
@@ -73,6 +74,7 @@ class Reader(ABC):
 class Feed(ABC):
     live = False  # It need not end, and its events are admitted as they arrive.
     rereads = True  # Opened at the same position, it gives the same rows.
+    is_columnar = True  # Its chunks are worth taking in large ticks.
     label = ""  # What it reads, for an error.
     columns = pa.schema([])  # Envelope columns that its source's rows have even if they were replayed from elsewhere.
 

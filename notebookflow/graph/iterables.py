@@ -9,15 +9,14 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from typing import TYPE_CHECKING, Any
 
 from notebookflow.errors import WiringError
+from notebookflow.events.columnar import COLUMNAR_ROWS_MAX
 from notebookflow.events.records import is_record
-from notebookflow.events.tables import is_dataframe, rows_of, with_named_index
+from notebookflow.events.tables import is_dataframe, with_named_index
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Inbox, Reader
 from notebookflow.graph.relay import Relay
 
 if TYPE_CHECKING:
     import pandas as pd
-
-FRAME_CHUNK_ROWS = 8192
 
 _spent: weakref.WeakSet[Any] = weakref.WeakSet()  # Generators that have fed a run, whichever source held them.
 
@@ -53,6 +52,8 @@ class Chunks(Reader):
 
 
 class IterableFeed(Feed):
+    is_columnar = False
+
     def __init__(self, items: Any, live: bool) -> None:
         self._items = items
         self._used = False
@@ -96,8 +97,8 @@ class FrameFeed(Feed):
 
     def open(self, context: FeedContext) -> Reader:
         frame = with_named_index(self._frame.copy(deep=False), context.validator.cls)
-        starts = range(0, len(frame), FRAME_CHUNK_ROWS)
-        return Chunks(_frame_chunk(frame.iloc[start : start + FRAME_CHUNK_ROWS], start) for start in starts)
+        starts = range(0, len(frame), COLUMNAR_ROWS_MAX)
+        return Chunks(_frame_chunk(frame.iloc[start : start + COLUMNAR_ROWS_MAX], start) for start in starts)
 
 
 def _frame_chunk(rows: pd.DataFrame, start: int) -> Chunk:
@@ -105,4 +106,4 @@ def _frame_chunk(rows: pd.DataFrame, start: int) -> Chunk:
         label = rows.index[row]
         return f"row {start + row}" + ("" if label == start + row else f" (index {label})")
 
-    return Chunk(rows_of(rows), place=place)
+    return Chunk(rows, place=place)

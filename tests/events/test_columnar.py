@@ -202,7 +202,8 @@ def test_an_invalid_row_is_named_and_slows_only_its_neighbours():
     values = [1] * (3 * OBJECT_ROWS_MAX)
     values[OBJECT_ROWS_MAX + 5] = -1
     found = list(table_runs(validator_for(holder(pydantic.PositiveInt)), pa.table({"value": values})))
-    assert [len(events) for events, _, _ in found] == [OBJECT_ROWS_MAX, 5, OBJECT_ROWS_MAX - 6, OBJECT_ROWS_MAX]
-    assert [events.objects is None for events, _, _ in found] == [True, False, False, True]
+    assert sum(len(events) for events, _, _ in found) == len(values) - 1
+    assert [len(events) for events, _, _ in found if events.objects is None] == [OBJECT_ROWS_MAX] * 2
+    assert len(found[1][0]) == 5
     _, (problem,), row = found[1]
     assert (problem.field, row) == ("value", {"value": -1})

@@ -15,6 +15,7 @@ from notebookflow.graph.windows import EPOCH, Windows
 
 # A leap is longer than a day, and than this many times the window's size and lateness together.
 LEAP_WINDOWS_MIN = 10
+LATE_STREAK_MAX = 100  # With this many inputs in a row a whole window behind it, the watermark is likely wrong.
 
 
 class Watermark:
@@ -25,7 +26,9 @@ class Watermark:
         self._leap = max(DAY, LEAP_WINDOWS_MIN * (windows.size + self._lateness))
         self._newest = EARLIEST
         self._doubted: int | None = None
-        self._has_warned = False
+        self._size = windows.size
+        self._streak = 0
+        self._warned: set[str] = set()
 
     @property
     def now(self) -> int:
@@ -46,15 +49,24 @@ class Watermark:
         """Move, and give where it is after each of these inputs."""
         newest, self._doubted, strays = self._walk(times)
         self._newest = int(newest.max(initial=self._newest))
-        if strays and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{self._stage!r} met the time {EPOCH + strays[0] * MICROSECOND}, far ahead of the events around it. "
-                "That event has a window of its own, and closes no others.",
-                FlowWarning,
-                stacklevel=1,
-            )
-        return newest - self._lateness
+        marks = newest - self._lateness
+        if strays:
+            self._warn(strays[0], "far ahead of the events around it. That event closes no windows")
+        if self._streak or (times + self._size <= marks).any():
+            timely = np.concatenate([[-1 - self._streak], np.flatnonzero(times + self._size > marks), [len(times)]])
+            streaks = np.diff(timely) - 1
+            self._streak = int(streaks[-1])
+            if streaks.max() >= LATE_STREAK_MAX:
+                time = int(newest[timely[1 + streaks.argmax()] - 1])
+                advice = "Check that time or, if the input is out of order, give a longer lateness="
+                self._warn(time, f"and has since dropped {LATE_STREAK_MAX} events in a row as late. {advice}")
+        return marks
+
+    def _warn(self, time: int, what: str) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            message = f"{self._stage!r} met the time {EPOCH + time * MICROSECOND}, {what}."
+            warnings.warn(message, FlowWarning, stacklevel=1)
 
     def _walk(self, times: Times) -> tuple[Times, int | None, list[int]]:
         """The newest believed time after each input, the time left in doubt, and those that were not believed."""

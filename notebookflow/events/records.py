@@ -53,6 +53,10 @@ def is_record(cls: object) -> bool:
     return isinstance(cls, type) and (issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls))
 
 
+def is_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
 class RecordClass:
     """Field access for one model or dataclass."""
 
@@ -183,7 +187,13 @@ def _copier(kind: type) -> Callable[[Any, Any, Any], Any]:
         return _copy_model
     if dataclasses.is_dataclass(kind):
         return _copy_dataclass
-    return _CONTAINERS.get(kind, _copy_other)
+    return _copy_named_tuple if is_named_tuple(kind) else _CONTAINERS.get(kind, _copy_other)
+
+
+def _copy_named_tuple(items: Any, memo: Any, current: Any) -> Any:
+    kind = current(type(items)) if current else type(items)
+    kind = kind if getattr(kind, "_fields", None) == items._fields else type(items)
+    return tuple.__new__(kind, [copy_value(item, memo, current) for item in items])
 
 
 def _copy_member(member: Any, memo: Any, current: Any) -> Any:

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import pydantic
 
 from notebookflow.events import tagged
-from notebookflow.events.records import is_record, per_class, record_class
+from notebookflow.events.records import is_named_tuple, is_record, per_class, record_class
 from notebookflow.events.tagged import Unstorable
 
 Schema = dict[str, Any]
@@ -161,12 +161,24 @@ def _aliased(alias: Any, arguments: tuple[Any, ...]) -> Any:
     return value[tuple(given.get(each, each) for each in variables)] if given and variables else value
 
 
+def types_in_scope(definition: Any) -> dict[str, Any]:
+    """For a local class or function, the types local to the functions now running, which its annotations may name."""
+    found: dict[str, Any] = {}
+    frame = sys._getframe(1) if "<locals>" in getattr(definition, "__qualname__", "") else None
+    while frame:
+        if frame.f_locals is not frame.f_globals:
+            local = frame.f_locals.items()
+            found = {name: value for name, value in local if isinstance(value, type) or get_origin(value)} | found
+        frame = frame.f_back
+    return found
+
+
 def field_annotations(cls: Any) -> dict[str, Any]:
     try:
         if issubclass(cls, pydantic.BaseModel):
             cls.model_rebuild()
             return {name: field.annotation for name, field in cls.model_fields.items()}
-        hints = typing.get_type_hints(cls, localns={cls.__name__: cls})
+        hints = typing.get_type_hints(cls, localns=types_in_scope(cls) | {cls.__name__: cls})
     except NameError as error:
         raise Unstorable(f"has an annotation that cannot be resolved: {error}") from None
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)} if is_record(cls) else hints
@@ -254,7 +266,9 @@ class _Walk:
             return self._enum(annotation)
         if is_record(annotation):
             return self.record(annotation)
-        if hasattr(origin or annotation, "__required_keys__"):  # A TypedDict, from typing or typing_extensions.
+        if is_named := is_named_tuple(origin or annotation):
+            self._note(origin or annotation)
+        if is_named or hasattr(origin or annotation, "__required_keys__"):  # A TypedDict, from either typing module.
             self._parts(annotation, get_args(annotation))
             if origin not in self._open:
                 self._fields(origin or annotation)

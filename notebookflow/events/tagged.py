@@ -24,7 +24,15 @@ import numpy as np
 import pydantic
 from pydantic_core import TzInfo
 
-from notebookflow.events.records import extra_fields, given_fields, is_record, record_class, same_member, undeclared
+from notebookflow.events.records import (
+    extra_fields,
+    given_fields,
+    is_named_tuple,
+    is_record,
+    record_class,
+    same_member,
+    undeclared,
+)
 from notebookflow.events.zones import is_foreign, with_standard_zone
 
 Classes = Mapping[str, type]
@@ -162,7 +170,7 @@ class _Tagger:
                 return list(map(self.tag, value))
             if kind is dict and TAG not in value and all(type(key) is str for key in value):
                 return {key: self.tag(item) for key, item in value.items()}
-            if isinstance(value, Enum) or is_record(kind):
+            if isinstance(value, Enum) or is_record(kind) or is_named_tuple(kind):
                 return self._instance(value)
             if not (kind is dt.datetime and is_foreign(value.tzinfo)) and (parts := self._parts(value)) is not None:
                 return {TAG: name, "v": parts}
@@ -206,6 +214,8 @@ class _Tagger:
             value = self._converted(value, self._classes.get(name))
         if isinstance(value, Enum):
             return {TAG: "enum", "class": name, "v": self.tag(value.value)}
+        if is_named_tuple(type(value)):
+            return {TAG: "record", "class": name, "v": dict(zip(value._fields, map(self.tag, value), strict=True))}
         access = record_class(type(value))
         if self._classes is not None and (stray := undeclared(type(value), [value])):
             raise Unstorable(f"holds a {name} with the attribute {stray!r}, which is not declared")
@@ -227,6 +237,9 @@ class _Tagger:
         if isinstance(value, Enum):
             if issubclass(known, Enum) and type(member := same_member(value, known)) is known:
                 return member
+        elif is_named_tuple(kind):
+            if is_named_tuple(known) and known._fields == value._fields:
+                return value
         elif is_record(known) and not issubclass(kind, known):
             old, new = record_class(kind), record_class(known)
             if (old.fields, old.is_model, old.has_extra) == (new.fields, new.is_model, new.has_extra):
@@ -256,11 +269,15 @@ def hashable(value: Any) -> Any:
     return tuple(map(hashable, value)) if type(value) is tuple else value
 
 
-def _instance(node: dict[str, Any], cls: type | None) -> Any:
+def _instance(node: dict[str, Any], cls: Any) -> Any:
     if node[TAG] == "enum":
         return cls(node["v"]) if cls else node["v"]
     if cls is None:
         return node["v"] | (node.get("extra") or {})
+    if is_named_tuple(cls):
+        if tuple(node["v"]) != cls._fields:
+            raise Unstorable(f"holds a {cls.__name__} recorded with other fields: {', '.join(node['v'])}")
+        return tuple.__new__(cls, node["v"].values())
     columns = {name: [value] for name, value in node["v"].items()}
     return record_class(cls).build(columns, 1, [set(node.get("given", ()))], [node.get("extra")])[0]
 

@@ -17,9 +17,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.errors import InvalidInput, Problem
 from notebookflow.events.codec import Events, codec_for
-from notebookflow.events.records import IMMUTABLE, copy_value, is_record, per_class
+from notebookflow.events.records import IMMUTABLE, copy_value, is_named_tuple, is_record, per_class
 from notebookflow.events.scalars import all_of
-from notebookflow.events.schema import describe, is_definition_of
+from notebookflow.events.schema import describe, is_definition_of, types_in_scope
 from notebookflow.events.tagged import JsonNumber, Unstorable, as_python
 
 PROBLEMS_SHOWN_MAX = 5
@@ -34,9 +34,11 @@ class Validator:
         self.cls = cls
         self.codec = codec_for(cls)
         self._classes = describe(cls)[1]
-        adapter = TypeAdapter(cls)
+        adapter, of_list = TypeAdapter(cls), TypeAdapter(list[cls])
+        for each in (adapter, of_list):  # A local dataclass's string annotations may name other local classes.
+            each.rebuild(_types_namespace=types_in_scope(cls) | self._classes)
         self._validate = adapter.validator.validate_python
-        self._validate_all = TypeAdapter(list[cls]).validator.validate_python
+        self._validate_all = of_list.validator.validate_python
         nodes = list(_nodes(adapter.core_schema))
         self._has_decimals = any(node.get("type") == "decimal" for node in nodes)
         # Only where none of the user's code runs may an input be validated again, or be passed without a copy.
@@ -109,6 +111,8 @@ class Validator:
             return deque(map(self._plain, value), value.maxlen)
         if kind in (list, tuple, set, frozenset):
             return kind(value if self._are_plain(map(type, value)) else map(self._plain, value))
+        if is_named_tuple(kind):
+            return tuple.__new__(kind, map(self._plain, value))
         if kind is np.ndarray and value.ndim:
             return self._plain(list(value))
         if isinstance(value, Enum) or is_record(kind):

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import ast
 import collections.abc as abc
-import dis
 import functools
 import inspect
-import sys
 import textwrap
 import typing
 from collections.abc import Callable
 from functools import cached_property
 from hashlib import sha256
-from types import CodeType, FrameType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, get_args, get_origin
 
 from notebookflow.errors import WiringError
 from notebookflow.events.records import is_record
-from notebookflow.events.schema import alternatives
+from notebookflow.events.schema import alternatives, types_in_scope
+from notebookflow.graph import bytecode
 
 _MANY = (list, tuple, abc.Iterator, abc.Iterable, abc.Generator, abc.Sequence)
 
@@ -42,7 +41,7 @@ class Handler:
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.plain: Any = inner if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner).__call__
         self.globals: dict[str, Any] = getattr(self.plain, "__globals__", {})
-        self._locals = _classes_in_scope() if "<locals>" in getattr(self.plain, "__qualname__", "") else {}
+        self._locals = types_in_scope(self.plain)
         # Read now: the file may be edited while this definition lives on.
         self.source = _source_of(self.plain)
 
@@ -97,6 +96,24 @@ class Handler:
             )
         return returns_of(stage, hint)
 
+    def builds(self, stage: str) -> Returns | None:
+        """What it returns by its annotation or, with none, by the one event class that its code names."""
+        if self.hint(stage, None) is not inspect.Parameter.empty:
+            return self.returns(stage)
+        if not isinstance(self.plain, FunctionType) or bytecode.gives_nothing(self.plain.__code__):
+            return None
+        if len(named := bytecode.named_events(self.plain)) != 1:
+            return None
+        return Returns(tuple(named), bytecode.may_give_none(self.plain.__code__), any(named.values()))
+
+    @property
+    def works_in_place(self) -> bool:
+        """It has no result to give, and does not assign its first parameter as if it had forgotten to return that."""
+        code = getattr(self.plain, "__code__", None)
+        if code is None or not self.parameters or hasattr(self.function, "__wrapped__"):
+            return False
+        return bytecode.gives_nothing(code) and not bytecode.rebinds(code, self.parameters[0].name)
+
     @cached_property
     def _tree(self) -> ast.AST | None:
         try:
@@ -106,10 +123,11 @@ class Handler:
 
     @cached_property
     def is_placeholder(self) -> bool:
-        if not _does_nothing(getattr(self.plain, "__code__", None)):
+        code = getattr(self.plain, "__code__", None)
+        if code is None or not bytecode.does_nothing(code):
             return False
         if not isinstance(self._tree, ast.FunctionDef):
-            return self.name != "<lambda>"
+            return self.name != "<lambda>" and bytecode.ends_in_ellipsis(code)
         last = self._tree.body[-1]
         return isinstance(last, ast.Expr) and isinstance(last.value, ast.Constant) and last.value.value is ...
 
@@ -146,27 +164,11 @@ def event_classes(stage: str, verb: str, options: list[Any], *also: type) -> tup
     return tuple(dict.fromkeys(options))
 
 
-def _classes_in_scope() -> dict[str, Any]:
-    """Classes local to the functions now running, which string annotations may name."""
-    found: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe(2)
-    while frame:
-        if frame.f_locals is not frame.f_globals:
-            found = {name: value for name, value in frame.f_locals.items() if isinstance(value, type)} | found
-        frame = frame.f_back
-    return found
-
-
 def _source_of(function: Any) -> str:
     try:
         return textwrap.dedent(inspect.getsource(function)) if inspect.isroutine(function) else ""
     except (OSError, TypeError, SyntaxError):
         return ""
-
-
-def _does_nothing(code: CodeType | None) -> bool:
-    idle = ("RESUME", "NOP", "RETURN_VALUE", "RETURN_CONST", "LOAD_CONST")
-    return code is not None and all(step.opname in idle and not step.argval for step in dis.get_instructions(code))
 
 
 def _code_text(part: Any) -> str:

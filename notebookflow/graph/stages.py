@@ -15,6 +15,7 @@ from notebookflow.graph.feeds import Feed, Inbox
 from notebookflow.graph.handlers import Handler, Returns, event_classes, returns_of
 from notebookflow.graph.keys import Key
 from notebookflow.graph.paths import Path, Wire
+from notebookflow.graph.sinks import Destination
 from notebookflow.graph.triggers import Trigger, on_eof
 from notebookflow.graph.windows import Windows
 
@@ -150,7 +151,10 @@ class Handled(Stage):
         self.handler.expect(self.name, *self.arguments)
         if self.declared_takes is not None:
             return event_classes(self.name, "takes", alternatives(self.declared_takes), object)
-        return self.handler.takes(self.name, self.arguments.index("event"))
+        position = self.arguments.index("event")
+        if isinstance(self, Sink) and self.handler.hint(self.name, position) is inspect.Parameter.empty:
+            return (object,)  # Such as a lambda or `list.append`. Nothing downstream depends on its type.
+        return self.handler.takes(self.name, position)
 
     @cached_property
     def returns(self) -> Returns:
@@ -216,24 +220,37 @@ class Stateful(Handled):
     @cached_property
     def results(self) -> list[Any]:
         """What the handler says that it returns: just None if it updates the state in place."""
-        return alternatives(self.handler.hint(self.name, None))
+        hint = self.handler.hint(self.name, None)
+        return alternatives(None if hint is inspect.Parameter.empty and self.handler.works_in_place else hint)
 
     @cached_property
     def returns(self) -> Returns:
         self._check()
         if self.output:
-            return self._returns_of(self.output)
+            return (None if self.declared_emits else self.output.builds(self.name)) or self._returns_of(self.output)
         if self.declared_emits:
             return returns_of(self.name, self.declared_emits)
-        hint = self.handler.hint(self.name, 0)
-        if hint in (inspect.Parameter.empty, Any) and self.initial is not NO_INITIAL:
-            hint = type(self.initial)
+        hint = self._state_hint()
         if not all(is_record(option) or option is type(None) for option in alternatives(hint)):
             raise WiringError(
                 f"{self.name!r} would emit its state, which is not annotated as a model or dataclass. "
                 "Give output=, a function that builds an event from the state."
             )
         return returns_of(self.name, hint)
+
+    def _state_hint(self) -> Any:
+        """The type of the state, from the first place that tells it."""
+        silent = (inspect.Parameter.empty, Any)
+        if (hint := self.handler.hint(self.name, 0)) not in silent:
+            return hint
+        if (hint := self.handler.hint(self.name, None)) not in (*silent, type(None)):
+            return hint
+        if not self.initial_from:
+            return type(self.initial)
+        if (hint := self.initial_from.hint(self.name, None)) not in silent:
+            return hint
+        built = None if hint is Any else self.initial_from.builds(self.name)
+        return built.classes[0] if built and not built.many else Any
 
     def _check(self) -> None:
         if (self.initial is NO_INITIAL) == (self.initial_from is None):
@@ -288,6 +305,11 @@ class Join(Handled):
 class Sink(Handled):
     kind = "sink"
     is_console: bool = False  # Its handler only formats, so a replay may call it.
+    destination: Destination | None = None  # It takes batches, in place of a handler.
+
+    @property
+    def handlers(self) -> dict[str, Handler]:
+        return {} if self.destination else super().handlers
 
     @cached_property
     def arguments(self) -> tuple[str, ...]:
@@ -297,6 +319,8 @@ class Sink(Handled):
 
     @property
     def options(self) -> dict[str, str]:
+        if self.destination:
+            return {"to": self.destination.describe()}
         return {"to": "console"} if self.is_console else {}
 
     @cached_property

@@ -13,8 +13,9 @@ from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import describe
 from notebookflow.archive.layout import MANIFEST
 from notebookflow.archive.runs import listings
-from notebookflow.cli.terminal import Code, complain, inert, plain_app, say, say_table
+from notebookflow.cli.terminal import Code, complain, plain_app, say, say_table
 from notebookflow.errors import ArchiveError, FlowError
+from notebookflow.viz.markup import inert
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,6 +8,8 @@ from enum import IntEnum
 
 import typer
 
+from notebookflow.viz.markup import inert
+
 SIGNAL_BASE = 128  # As in a shell, 128 + n says that signal n cut the work short.
 
 
@@ -21,11 +23,6 @@ class Code(IntEnum):
 def plain_app() -> typer.Typer:
     """Rich would read brackets as markup, and would put local variables, such as a token, in tracebacks."""
     return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-
-
-def inert(text: str) -> str:
-    """One line, with its control characters spelled out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def say(text: object) -> None:

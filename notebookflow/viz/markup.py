@@ -10,11 +10,16 @@ CELL_CHARACTERS_MAX = 300  # Longer text ends in an ellipsis.
 _CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
 
 
+def inert(text: str) -> str:
+    """One line, with its control characters spelled out."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def escape(text: str) -> str:
     """One line of HTML. A character that cannot be seen, or that XML forbids, is spelled as in a Python string."""
     if len(text) > CELL_CHARACTERS_MAX:
         text = text[: CELL_CHARACTERS_MAX - 1] + "…"
-    return html.escape("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
+    return html.escape(inert(text))
 
 
 def graph_text(text: str) -> str:

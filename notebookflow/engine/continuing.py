@@ -174,6 +174,7 @@ def catch_up(runner: Runner) -> None:
     runner.machine.emitted = runner.emitted.copy()
     runner.counts, runner.events = history.counts.copy(), history.consumed.total()
     runner.timers.note(runner.emitted)
+    runner.open_destinations()
     runner.catch_up = None
     for deliverer in runner.deliverers.values():
         _deliver_backlog(runner, history, deliverer)
@@ -227,3 +228,4 @@ def _deliver_backlog(runner: Runner, history: History, deliverer: Deliverer) -> 
         lineage = stored_lineage(runner.topology, name, [batch])
         replayed = bool(lineage[ORIGIN, 0] < runner.replayed_origins)
         runner.deliver(deliverer, payload(codec, [batch]), lineage, replayed, Step(runner.topology))
+        runner.flush()

@@ -20,6 +20,8 @@ from notebookflow.engine.gathering import Gathering
 from notebookflow.engine.grid import Grid
 from notebookflow.engine.watermark import Watermark
 from notebookflow.events.codec import Events, Indices
+from notebookflow.graph.handlers import Handler
+from notebookflow.graph.reading import attributes_read
 from notebookflow.graph.stages import Stateful
 from notebookflow.graph.windows import Window
 
@@ -37,18 +39,32 @@ class _Pane:
 
 
 class _Copies(Inputs):
-    """Inputs that other windows take too. They are built once, if at all, and copied for each."""
+    """Inputs that other windows take too. They are built once, if at all, and copied unless they are only read."""
 
-    __slots__ = ("_originals",)
+    __slots__ = ("_originals", "_read")
 
-    def __init__(self, share: Inputs, originals: Callable[[], list[Any]]) -> None:
+    def __init__(self, share: Inputs, originals: Callable[[], list[Any]], read: frozenset[str] | None) -> None:
         super().__init__([Events(part.codec, part.array) for part in share.parts], share.refs, share.order)
-        self._originals = originals
+        self._originals, self._read = originals, read
 
     def objects(self) -> list[Any]:
         if len(self.parts) > 1:
             return self.fresh()
-        return self.parts[0].codec.copy(list(map(self._originals().__getitem__, self.refs[ORIGIN].tolist())))
+        codec, objects = self.parts[0].codec, list(map(self._originals().__getitem__, self.refs[ORIGIN].tolist()))
+        values = {name for name, column in codec.only.fields.items() if not column.mutable} if codec.only else set()
+        return objects if self._read is not None and self._read <= values else codec.copy(objects)
+
+
+def _attributes_read(stage: Stateful) -> frozenset[str] | None:
+    """Those that the stage reads of its events, or None if it might change or keep one."""
+    uses = [attributes_read(stage.handler.function, 1)]
+    if stage.key:
+        uses.append(
+            attributes_read(stage.key.handler.function, 0) if stage.key.handler else frozenset(stage.key.fields)
+        )
+    if isinstance(stage.emit, Handler):
+        uses.append(attributes_read(stage.emit.function, 1))
+    return None if None in uses else frozenset(name for names in uses for name in names or ())
 
 
 class Windowing(Operator):
@@ -56,6 +72,7 @@ class Windowing(Operator):
         assert stage.window is not None
         self._is_keyed = stage.key is not None
         self._overlaps = stage.window.size > stage.window.step
+        self._read = _attributes_read(stage)
         self._fold_for = fold_for
         self._time = EventTime(stage.window)
         self._grid = Grid(stage.window)
@@ -159,7 +176,7 @@ class Windowing(Operator):
                 pane = _Pane(window, end, self._fold_for(window))
             share = inputs.take(rows)
             share.refs[ORIGIN] = rows
-            share = _Copies(share, originals) if self._overlaps else share
+            share = _Copies(share, originals, self._read) if self._overlaps else share
             pane.fold.keep_going = self.keep_going
             if self._overlaps and self.keep_going:
                 undo.append(pane.fold.checkpoint(share))

@@ -227,3 +227,15 @@ def test_no_input_opens_no_window(tmp_path):
 def test_mistakes_are_refused_before_a_run(build, message):
     with pytest.raises(nf.WiringError, match=message):
         build()
+
+
+def test_overlapping_windows_do_not_share_the_mutable_parts_of_an_event(tmp_path):
+    Basket = make_dataclass("Basket", [("at", int), ("items", list[str])])
+
+    @nf.stateful(initial=0, output=count_of, window=nf.sliding("3s", "1s", "at"))
+    def count(events: int, basket: Basket) -> int:
+        basket.items.append("bag")
+        return events + len(basket.items)
+
+    archive = nf.Flow("baskets", nf.source("baskets", Basket, [Basket(0, [])]) >> count, journals=tmp_path).run()
+    assert archive.frame("count")["events"].tolist() == [1, 1, 1]

@@ -14,7 +14,7 @@ import lzma
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -25,7 +25,7 @@ import pyarrow as pa
 
 from notebookflow.archive.filenames import LINE, STORED
 from notebookflow.engine.comparing import refusal
-from notebookflow.errors import FlowError, InvalidInput, Problem, WiringError
+from notebookflow.errors import InvalidInput, Problem, WiringError
 from notebookflow.events.codec import Indices
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
 from notebookflow.graph.iterables import Chunks
@@ -123,19 +123,24 @@ class FileFeed(Feed):
         names, before = _files_left(files, context) if start else (list(files), "")
         for name in names:
             path, line = files[name], start["line"] if start and name == names[0] else 0
-            with _reading(context.source, path), closing(self.fingerprint(path, context)) as fingerprint:
-                if line and fingerprint.upto(line) != start["digest"]:
-                    raise refusal(f"{path} has changed in the part that was read, up to {self.unit} {line}")
-                if name == names[0]:
-                    yield Chunk([])
-                with open_bytes(path) as stream:
+            try:
+                with closing(self.fingerprint(path, context)) as fingerprint, open_bytes(path) as stream:
+                    if line and fingerprint.upto(line) != start["digest"]:
+                        raise refusal(f"{path} has changed in the part that was read, up to {self.unit} {line}")
+                    if name == names[0]:
+                        yield Chunk([])
                     for parsed in self.parse(path, stream, replace(context, position=line)):
                         for chunk, end in self._split(path, parsed, line):
                             digest = fingerprint.upto(end, chunk.items)
-                            position = {"file": name, "line": end, "digest": digest, "before": before}
-                            yield replace(chunk, position=position)
+                            yield replace(
+                                chunk, position={"file": name, "line": end, "digest": digest, "before": before}
+                            )
                 if name != names[-1]:
                     before = _chained(before, name, path)
+            except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
+                advice = " Give the file's encoding= option." if isinstance(error, UnicodeError) else ""
+                cause = f"it cannot be read: {str(error).rstrip('.')}.{advice}"
+                raise InvalidInput(f"{context.source!r}, {path}: {cause}") from error
 
     def _split(self, path: Path, parsed: Parsed, done: int) -> Iterator[tuple[Chunk, int]]:
         """The rows after line `done`, each malformed one as a chunk of its own, with the line that each ends on."""
@@ -170,18 +175,6 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def _printable(path: Path) -> str:
     return str(path).encode(errors="backslashreplace").decode()
-
-
-@contextmanager
-def _reading(source: str, path: Path) -> Iterator[None]:
-    """Name the file in whatever goes wrong with it."""
-    try:
-        yield
-    except FlowError:
-        raise
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
-        advice = " Give the file's encoding= option." if isinstance(error, UnicodeError) else ""
-        raise InvalidInput(f"{source!r}, {path}: it cannot be read: {str(error).rstrip('.')}.{advice}") from error
 
 
 def _chained(before: str, name: str, path: Path) -> str:

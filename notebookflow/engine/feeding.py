@@ -78,6 +78,8 @@ class Feeder:
         item = self._rest or next(self._items, None) or End(self.source)
         if isinstance(item, Piece):
             item, self._rest = item.split(limit)
+            if self._file and (count := len(item.events)):
+                item = item._replace(envelope={**(item.envelope or {}), FILE: first_marked(self._file, count)})
         return item
 
     def close(self) -> None:
@@ -155,8 +157,6 @@ class Feeder:
         for events, problems, item in self._batches(chunk):
             if count := len(events):
                 envelope = {name: column[offset : offset + count] for name, column in chunk.envelope.items()}
-                if chunk.file:
-                    envelope[FILE] = first_marked(chunk.file, count)
                 offset, self._rows = offset + count, self._rows + count
                 yield Piece(self.source, events, envelope, self._position(chunk) if offset == size else None)
             if problems:

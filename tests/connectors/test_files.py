@@ -179,7 +179,7 @@ def test_lineage_reaches_the_file_and_line():
 
 def test_a_file_name_is_found_blocks_after_it_was_stored():
     write("a.parquet", range(3))
-    with flow("a.parquet").start() as run:
+    with flow("a.parquet").replay(flow("a.parquet").run()) as run:
         for _ in range(3):
             run.step()
     assert places(run.archive.frame("sales", envelope=True, rows=[2])) == [("a.parquet", 3)]
@@ -193,6 +193,13 @@ def test_a_list_can_be_continued_by_a_file(how):
     frame = archive.frame("sales", envelope=True, rows=[3, 2, 1, 0])
     assert places(frame[:2]) == [("a.jsonl", 4), ("a.jsonl", 3)]
     assert frame["_file"][2:].isna().all()
+
+
+def test_a_fork_onto_another_file_names_each_rows_own():
+    write("a.parquet", range(3))
+    write("b.parquet", range(3))
+    frame = flow("b.parquet").fork(stopped("a.parquet", 1)).finish().frame("sales", envelope=True)
+    assert places(frame) == [("a.parquet", 1), ("b.parquet", 2), ("b.parquet", 3)]
 
 
 def test_a_fork_goes_on_past_a_change():

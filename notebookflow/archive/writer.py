@@ -112,6 +112,9 @@ class Writer:
             shutil.rmtree(draft, ignore_errors=True)
         held = claim(folder)
         try:
+            # Between its rename and its lock, the new archive passes for one that crashed.
+            if read_manifest(folder)["status"] != "running":
+                raise ResumeError(f"Run {old.name} has just been resumed, in this process or another.")
             write_manifest(old, previous | {"resumed_by": run_id})
             return cls(folder, manifest, held, history.delivered)
         except BaseException:

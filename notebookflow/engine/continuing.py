@@ -25,6 +25,7 @@ from notebookflow.engine.step import Step
 from notebookflow.errors import ArchiveError, FlowWarning, ResumeError, WiringError
 from notebookflow.events.codec import Codec
 from notebookflow.events.schema import first_difference
+from notebookflow.events.tagged import as_python
 from notebookflow.graph.topology import Topology
 
 
@@ -49,7 +50,7 @@ def _schema_change(stage: str, recorded: Manifest, topology: Topology) -> str | 
 
 def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_live: bool) -> dict[str, Any]:
     """What the manifest of a replay or a fork says of where it came from."""
-    history = archive.history()
+    history, upto = archive.history(), as_python(upto)
     origins = origins_upto(history, upto)
     for source in dict.fromkeys(span.stage for span in history.spans if span.origin < origins and span.kind != TIMER):
         if source not in topology.sources:
@@ -175,7 +176,6 @@ def catch_up(runner: Runner) -> None:
     runner.counts, runner.events = history.counts.copy(), history.consumed.total()
     runner.timers.note(runner.emitted)
     runner.open_destinations()
-    runner.catch_up = None
     for deliverer in runner.deliverers.values():
         _deliver_backlog(runner, history, deliverer)
 
@@ -228,4 +228,6 @@ def _deliver_backlog(runner: Runner, history: History, deliverer: Deliverer) -> 
         lineage = stored_lineage(runner.topology, name, [batch])
         replayed = bool(lineage[ORIGIN, 0] < runner.replayed_origins)
         runner.deliver(deliverer, payload(codec, [batch]), lineage, replayed, Step(runner.topology))
-        runner.flush()
+        if not runner.may_queue_more():
+            runner.flush()
+    runner.flush()

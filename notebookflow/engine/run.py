@@ -24,6 +24,7 @@ from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.events.tables import sent_events
+from notebookflow.events.tagged import as_python
 from notebookflow.events.validation import invalid_input, validator_for
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.stages import Stage
@@ -96,7 +97,7 @@ class Run:
 
     def step(self, n: int = 1) -> Step:
         """Take up to `n` source events through the whole flow, pausing first. It never waits for live input."""
-        if type(n) is not int or n < 0:
+        if type(n := as_python(n)) is not int or n < 0:
             raise ValueError(f"step takes a whole number of events, not {n!r}.")
         self._hold()
         total = Step(self.runner.topology)
@@ -167,6 +168,8 @@ class Run:
     def wait_idle(self, timeout: float | None = None) -> None:
         """Block until all available input is processed and delivered. A paused run does that work here."""
         runner, deadline = self.runner, None if timeout is None else time.monotonic() + timeout
+        if runner.is_inside:
+            raise FlowError("A handler or sink cannot wait for its own run to be idle: it would be waiting for itself.")
         while runner.is_open:
             if runner.status == Status.PAUSED and self._has_work():
                 self._advance(ALL)
@@ -304,6 +307,10 @@ class Run:
         if self.runner.failure:
             self._failure_was_raised = True
             raise self.runner.failure
+
+    def __fspath__(self) -> str:
+        """A run stands for its archive, wherever one is taken."""
+        return str(self.archive.path)
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from notebookflow.archive.history import EVENTS, TIMER, History, Span
 from notebookflow.archive.journal import Cursor, envelope, payload
 from notebookflow.engine.feeding import End, Piece
 from notebookflow.engine.timers import Firing
+from notebookflow.events.tagged import as_python
 from notebookflow.graph.topology import Topology
 
 
@@ -16,7 +17,7 @@ def origins_upto(history: History, upto: int | None) -> int:
     """How many origins it takes to reach the `upto`th source event."""
     if upto is None:
         return history.origins
-    if type(upto) is not int or upto < 0:
+    if type(upto := as_python(upto)) is not int or upto < 0:
         raise ValueError(f"upto= counts source events, so it is a whole number of 0 or more, not {upto!r}.")
     for span in history.spans:
         if upto == 0 or (span.kind == EVENTS and upto <= span.count):

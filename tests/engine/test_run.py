@@ -41,3 +41,10 @@ def test_a_resume_that_is_overtaken_before_it_has_its_lock_is_refused(monkeypatc
     with rivals[0] as rival:
         rival.send("numbers", *numbers(2))
     assert values(flow.resume().finish(), "numbers") == [0, 1]
+
+
+def test_a_run_stands_for_its_archive_in_a_diff():
+    flow = nf.Flow("f", nf.source("numbers", Number, numbers(2)))
+    archive, replay = flow.run(), flow.replay()
+    replay.finish()
+    assert archive.diff(replay).after.path == replay.archive.path

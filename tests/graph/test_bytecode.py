@@ -53,7 +53,7 @@ def closing_over(cls):
         (lambda key, state: Total(value=state), [2, 4]),
         (lambda key, state: counting.Total(value=state), [2, 4]),
         (closing_over(Total), [2, 4]),
-        (lambda key, state: Total(value=sum([each for each in (key, state)])), [2, 5]),
+        (lambda key, state: Total(value=sum([abs(each) for each in (key, state)])), [2, 5]),
         (lambda key, state: Total(value=state) if key else None, [4]),
         (lambda key, state: None if key else Total(value=state), [2]),
         (lambda key, state: [Total(value=each) for each in (key, state)], [0, 2, 1, 4]),

@@ -44,6 +44,8 @@ def webhook(source: str | Stage, verify: Verify | None = None, decode: Decode | 
 
 def resolve(run: Run, routes: Routes) -> dict[str, Route]:
     """Each route under its base path, which has no final slash."""
+    if not isinstance(run, Run):
+        raise WiringError(f"Only a run can be served, not a {type(run).__name__}. Begin one with flow.start().")
     if not isinstance(routes, Mapping):
         raise WiringError(f'Routes are a dict such as {{"/api/orders": "orders"}}, not a {type(routes).__name__}.')
     found: dict[str, Route] = {}

@@ -126,6 +126,11 @@ def test_a_mounted_app_without_a_token_refuses_other_machines(tmp_path):
         assert [asyncio.run(status(app, peer)) for peer in ("192.0.2.1", "127.0.0.1")] == [403, 200]
 
 
+def test_serving_a_flow_says_to_start_it(tmp_path):
+    with pytest.raises(nf.WiringError, match=r"flow\.start\(\)"):
+        nf.serve(flow_of(tmp_path), ROUTES, port=0)
+
+
 def test_a_run_whose_input_has_ended_is_not_ready(tmp_path):
     with served(run := flow_of(tmp_path).start()) as client:
         run.pause()

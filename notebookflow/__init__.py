@@ -22,8 +22,11 @@ from notebookflow.errors import (
     ResumeError,
     WiringError,
 )
+from notebookflow.graph.aggregates import aggregate
 from notebookflow.graph.declare import console, join, sink, source, stateful, to_destination, transform
 from notebookflow.graph.feeds import inbox
+from notebookflow.graph.merges import merge
+from notebookflow.graph.ranking import latest, top_n
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 from notebookflow.graph.stages import Delivery, Stage
 from notebookflow.graph.triggers import always, every, on_eof, within
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from notebookflow.cli.script import main
     from notebookflow.connectors.csv_feed import read_csv
     from notebookflow.connectors.file_sinks import to_csv, to_jsonl, to_parquet
+    from notebookflow.connectors.inference import model
     from notebookflow.connectors.jsonl import read_jsonl
     from notebookflow.connectors.parquet import read_parquet
     from notebookflow.service.app import asgi
@@ -54,6 +58,7 @@ _LAZY = {
     "draw": "viz.topology",
     "explore": "viz.explorer",
     "main": "cli.script",
+    "model": "connectors.inference",
     "read_jsonl": "connectors.jsonl",
     "read_parquet": "connectors.parquet",
     "read_csv": "connectors.csv_feed",
@@ -90,6 +95,7 @@ __all__ = [
     "Window",
     "WiringError",
     "__version__",
+    "aggregate",
     "always",
     "asgi",
     "console",
@@ -99,7 +105,10 @@ __all__ = [
     "explore",
     "inbox",
     "join",
+    "latest",
     "main",
+    "merge",
+    "model",
     "on_eof",
     "read_csv",
     "read_jsonl",
@@ -115,6 +124,7 @@ __all__ = [
     "to_destination",
     "to_jsonl",
     "to_parquet",
+    "top_n",
     "transform",
     "tumbling",
     "webhook",

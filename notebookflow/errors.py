@@ -61,3 +61,7 @@ class ResumeError(FlowError):
 
 class FlowWarning(UserWarning):
     """The run goes ahead, but perhaps not with the code that the user has in mind."""
+
+
+class OutputExists(FlowError, FileExistsError):
+    """A file sink found a file that is not as its run left it, and did not touch it."""

@@ -79,6 +79,9 @@ class History:
                 tip.segment, tip.length = tip.segment + 1, 0
         for sink, mark in [*manifest.get("delivered", {}).items(), *marks.items()]:
             self.delivered[sink] = max(self.delivered.get(sink, 0), min(mark, self.journal(sink).rows))
+        if "ended" in manifest:  # A destination may have turned out to hold less than was once recorded.
+            for sink in manifest.get("destinations", {}).keys() & manifest.get("delivered", {}).keys():
+                self.delivered[sink] = min(self.delivered[sink], manifest["delivered"][sink])
 
     def _follow(self, lane: str, tip: Tip, sealed: Tip) -> bool:
         """Take in the rest of the tip's segment, and say whether another follows."""

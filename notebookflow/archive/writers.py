@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pydantic_core
 
+from notebookflow.archive import texts
 from notebookflow.archive.fields import Field
 from notebookflow.archive.tables import plain_array
 from notebookflow.events.scalars import TEXT
@@ -51,8 +52,14 @@ def _with_times_as_text(value: Any) -> Any:
 
 def write_jsonl(file: BinaryIO, batch: Batch) -> None:
     """An object for each row. What JSON has no exact form for is a string: a Decimal, `nan`, a time, bytes."""
-    for row in zip(*(_values(field) for field in batch.values()), strict=True):
-        file.write(_json(dict(zip(batch, row, strict=True))) + b"\n")
+    parts: list[Any] = []
+    for name, field in batch.items():
+        column = texts.as_json(field)
+        if column is None:
+            column = pa.array(map(_json, _values(field)), TEXT)
+        parts += [("," if parts else "{") + _json(name).decode() + ":", column]
+    if parts:
+        file.write(texts.end_to_end(texts.joined(*parts, "}\n")))
 
 
 def write_csv(file: BinaryIO, batch: Batch, names: Sequence[str], header: bool) -> None:
@@ -72,6 +79,11 @@ def spreadsheet_text(text: str) -> str:
 def _csv_column(field: Field) -> pa.Array:
     if field.array is not None and field.schema["type"] in ("int", "float", "bool"):
         return field.array
+    if (text := texts.as_text(field)) is not None:
+        import pyarrow.compute as pc
+
+        is_words = field.schema["type"] == "str"
+        return pc.replace_substring_regex(text, f"^({_FORMULA.pattern})", r"'\1") if is_words else text
     return pa.array(map(_csv_cell, _values(field)), TEXT)
 
 

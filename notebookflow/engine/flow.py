@@ -27,7 +27,7 @@ from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.paths import Wire, as_path
-from notebookflow.graph.stages import OnError, Stage, check_choice, check_name
+from notebookflow.graph.stages import OnError, Sink, Stage, check_choice, check_name
 from notebookflow.graph.topology import Topology, gather
 from notebookflow.graph.triggers import positive
 from notebookflow.version import __version__
@@ -200,6 +200,10 @@ class Flow:
         return {"flow": self.name, "versions": versions} | topology.describe()
 
     def _runner(self, topology: Topology, more: Manifest, on_error: OnError) -> Runner:
+        if all(more[kind]["deliver"] for kind in ("replay", "fork") if kind in more):
+            for stage in topology.stages.values():  # Before there is an archive, which `resume` would take for newest.
+                if isinstance(stage, Sink) and stage.destination:
+                    stage.destination.check(None)
         writer = Writer.create(self.journals, self._manifest(topology) | more)
         return Runner(topology, writer, self.max_batch, self.max_rounds, on_error)
 
@@ -207,12 +211,15 @@ class Flow:
         for name, source in topology.sources.items():
             if isinstance(source.feed, Feed) and (cause := source.feed.unavailable()):
                 raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
-        return Run(self, self._runner(topology, {}, self.on_error))
+        runner = self._runner(topology, {}, self.on_error)
+        runner.open_destinations()
+        return Run(self, runner)
 
     def _replay(self, topology: Topology, original: Archive, upto: int | None, deliver: bool) -> Run:
         replay = continuing.replayed_part(topology, original, upto, goes_live=False) | {"deliver": deliver}
         runner = self._runner(topology, {"replay": replay}, self._policy_of(original))
         continuing.replay(runner, original.history())
+        runner.open_destinations()
         return Run(self, runner)
 
     def __repr__(self) -> str:

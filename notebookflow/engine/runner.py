@@ -178,6 +178,9 @@ class Runner:
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):
                 step = self._tick(limit, by_clock)
+            is_bulk = step is not None and BULK_EVENTS_MIN <= step.events < wanted and self.status == status
+            if self.batched and not (is_bulk and self.schedule.has_input and self.may_queue_more()):
+                self.flush(step)
             if step is not None and step.events:
                 seconds = time.perf_counter() - started
                 self._pace.observe(step.events, seconds)
@@ -197,7 +200,6 @@ class Runner:
         step, recording = Step(self.topology), Recording(self.topology)
         if isinstance(intake, Fault):
             if not (intake.is_row and self.records(intake.source)):
-                self.flush()
                 raise self._stop(intake.source, intake.failure)
             recording.add_failures(intake.source, [intake.failure])
             return self._commit(recording, {}, step)
@@ -211,6 +213,8 @@ class Runner:
             step.fired = [] if tick.stop else [intake.stage]
             record = {"inputs": [(TIMER, stage, 1) for stage in step.fired]}
         else:
+            if not replayed and any(len(piece.events) for piece in intake):
+                self._open([each for each in self.batched if not each.is_open])  # A fork has gone live.
             tick = self.machine.take([(piece.source, piece.events) for piece in intake if len(piece.events)])
             record = self._record_sources(intake, tick, recording)
             step.events = tick.limit - tick.first
@@ -222,7 +226,6 @@ class Runner:
             if name in recording.emitted:
                 self.deliver(deliverer, *recording.emitted[name], replayed, step)
         if tick.stop:
-            self.flush(step)
             raise self._stop(*tick.stop)
         return step
 
@@ -276,16 +279,18 @@ class Runner:
         self._settle(deliverer.sink.name, deliverer.deliver(events, lineage, replayed), step)
 
     def open_destinations(self) -> None:
-        """Those of a replay or a fork wait for their first row that is to be delivered."""
+        """The last part of catching up. Those of a replay or a fork wait for their first row that is to be delivered."""
         with self._closing_on_error():
-            due = [deliverer for deliverer in self.batched if deliverer.is_due]
-            for deliverer in due:
-                deliverer.check()
-            self.catch_up = None  # From here on a failure is the run's own, and no longer a refusal.
-            for deliverer in due:
-                deliverer.open()
+            self._open([deliverer for deliverer in self.batched if deliverer.is_due])
 
-    def _may_queue_more(self) -> bool:
+    def _open(self, deliverers: list[BatchDeliverer]) -> None:
+        for deliverer in deliverers:
+            deliverer.check()
+        self.catch_up = None  # From here on a failure is the run's own, and no longer a refusal.
+        for deliverer in deliverers:
+            deliverer.open()
+
+    def may_queue_more(self) -> bool:
         queued_bytes = sum(deliverer.queued_bytes for deliverer in self.batched)
         return queued_bytes < QUEUED_BYTES_MAX and time.monotonic() < self._flush_by
 
@@ -302,12 +307,16 @@ class Runner:
 
     def _close_destinations(self, status: Status) -> Exception | None:
         """Close them all, and give the first error."""
-        errors = []
+        errors, stopped_by = [], self._stopped_by
         for deliverer in self.batched:
+            name = deliverer.sink.name
+            with contextlib.suppress(Exception):  # Rows are queued only after an earlier error; a resume has the rest.
+                self._settle(name, deliverer.flush(), Step(self.topology))
+            self._stopped_by = stopped_by
             try:
                 deliverer.close(str(status))
             except Exception as error:
-                errors.append((deliverer.sink.name, Failure(-1, -1, -1, error)))
+                errors.append((name, Failure(-1, -1, -1, error)))
         return self._stop(*errors[0]) if errors and not self.failure else None
 
     def _settle(self, name: str, failed: Iterable[Failure], step: Step) -> None:

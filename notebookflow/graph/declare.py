@@ -9,6 +9,7 @@ from notebookflow.errors import WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.iterables import as_feed
 from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.sinks import Destination
 from notebookflow.graph.stages import (
     NO_INITIAL,
     Handled,
@@ -146,6 +147,13 @@ def sink(function: Function | None = None, /, *, name: str | None = None, on_err
         return Sink(**_declared(function, name, on_error))
 
     return declare if function is None else declare(function)
+
+
+def to_destination(name: str, event: Any, destination: Destination, *, on_error: OnError | None = None) -> Sink:
+    """A sink that gives its events to an `nf.Destination`, in batches."""
+    if not isinstance(destination, Destination):
+        raise WiringError(f"{name!r} needs an instance of a subclass of nf.Destination, not {destination!r}.")
+    return Sink(**_declared(destination.open, name, on_error), declared_takes=event, destination=destination)
 
 
 def console(name: str, event: Any, format: Callable[[Any], object] = repr, *, on_error: OnError | None = None) -> Sink:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from notebookflow.errors import WiringError
-from notebookflow.events.records import IMMUTABLE, is_record
+from notebookflow.events.records import IMMUTABLE, Current, is_record
 from notebookflow.events.schema import alternatives
 from notebookflow.graph.feeds import Feed, Inbox
 from notebookflow.graph.handlers import Handler, Returns, event_classes, returns_of
@@ -88,6 +88,10 @@ class Stage(Wire):
     @property
     def returns(self) -> Returns:
         return Returns(())
+
+    def emitted(self, current: Current) -> tuple[type, ...]:
+        """The classes that it emits. One that makes its own makes them from the `current` definitions."""
+        return self.returns.classes
 
     @property
     def emits(self) -> Any:

@@ -19,6 +19,7 @@ from notebookflow.connectors.csv_header import Header, Target
 from notebookflow.connectors.csv_records import Block, blank_rows
 from notebookflow.connectors.csv_spellings import Spelled
 from notebookflow.connectors.files import Malformed, Parsed
+from notebookflow.events.columnar import table_rows
 from notebookflow.events.schema import COLLECTIONS
 from notebookflow.events.validation import Validator
 
@@ -39,12 +40,16 @@ def _is_optional(target: Target) -> bool:
     return target.schema["type"] in ("optional", "any")
 
 
-def _has_members(target: Target) -> bool:
-    return "members" in target.schema or "members" in target.schema.get("of", ())
+def _members(target: Target) -> list[Any]:
+    """The values of a literal or an enum."""
+    return list(target.schema.get("members") or target.schema.get("of", {}).get("members", ()))
 
 
-def _trimmed(cells: pa.Array) -> pa.Array:
-    cells = pc.utf8_trim_whitespace(cells)
+def trimmed(cells: pa.Array) -> pa.Array:
+    return _empty_as_null(pc.utf8_trim_whitespace(cells))
+
+
+def _empty_as_null(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
@@ -65,7 +70,7 @@ class Conventions:
     def of(self, column: int) -> bool | None:
         while column not in self._found and (block := next(self._blocks, None)):
             for each, test in self._tests.items():
-                if each not in self._found and (shown := test(_trimmed(_column(block.cells, each)))) is not None:
+                if each not in self._found and (shown := test(trimmed(_column(block.cells, each)))) is not None:
                     self._found[each] = shown
         others = {shown for each, shown in self._found.items() if self._tests[each] is self._tests[column]}
         return self._found.get(column, others.pop() if len(others) == 1 else None)
@@ -81,6 +86,7 @@ class Cells:
     ) -> None:
         self._header, self._conventions, self._validator = header, conventions, validator
         self._comma, self._dayfirst = None if decimal is None else decimal == ",", dayfirst
+        self._defaulted = [each.key for each in header.targets.values() if each.has_default and not _is_optional(each)]
 
     def parsed(self, block: Block) -> Parsed:
         header, (cells, lines, bad, last_line) = self._header, block
@@ -104,18 +110,21 @@ class Cells:
         if faults:
             good = np.isin(np.arange(len(table)), list(faults), invert=True)
             table, lines = table.filter(good), lines[good]
-        return Parsed(
-            self._items(table), lines, sorted([*bad, *faults.values()], key=lambda each: each.line), last_line
-        )
+        in_order = sorted([*bad, *faults.values()], key=lambda each: each.line)
+        return Parsed(self._items(table), lines, in_order, last_line, null_is_unset=self._defaulted)
 
     def _spelled(self, column: int, target: Target, cells: pa.Array) -> Spelled:
         kind, settle = _kind(target), partial(self._conventions.of, column)
         if self._header.like_export and spellings.has(pc.starts_with(cells, "'")):
             cells = pc.replace_substring_regex(cells, r"^'('*[=+\-@\t\r])", r"\1")
         if kind in ("str", "bytes") or target.takes_text:
+            if members := _members(target):
+                cells = pc.if_else(pc.is_in(cells, pa.array(members)), cells, trimmed(cells))
+            if self._header.quotes_all:
+                cells = _empty_as_null(cells)
             may_be_absent = _is_optional(target) or target.has_default
             return Spelled(cells if may_be_absent else cells.fill_null(""), [])
-        cells = _trimmed(cells)
+        cells = trimmed(cells)
         if kind in _NUMBERS:
             between_commas = self._header.dialect.delimiter == ","
             return spellings.numbers(cells, kind == "int", between_commas, self._comma, settle)
@@ -124,25 +133,17 @@ class Cells:
         return Spelled(spellings.booleans(cells) if kind == "bool" else cells, [])
 
     def _items(self, table: pa.Table) -> Any:
-        """The table, unless a row lacks a field or has one that only Python can read."""
+        """The table, unless it has a column that only Python can read."""
         targets = self._header.targets.values()
         readers = {target.key: read for target in targets if (read := self._reader(target))}
-        gaps = [
-            target.key
-            for target in targets
-            if target.has_default and not _is_optional(target) and table[target.key].null_count
-        ]
-        if not readers and not gaps:
+        if not readers:
             return table
-        rows = table.to_pylist()
+        rows = table_rows(table, self._defaulted)
         for row in rows:
             for key, read in readers.items():
-                if row[key] is not None:
+                if row.get(key) is not None:
                     with suppress(ValueError, KeyError, RecursionError):  # Validation then says what it wanted.
                         row[key] = read(row[key])
-            for key in gaps:
-                if row[key] is None:
-                    del row[key]
         return rows
 
     def _reader(self, target: Target) -> Callable[[str], Any] | None:
@@ -153,6 +154,6 @@ class Cells:
                 if self._header.like_export
                 else None
             )
-        if kind in _AS_JSON or (kind in ("int", "bool") and _has_members(target)):
+        if kind in _AS_JSON or (kind in ("int", "bool") and _members(target)):
             return parse
         return base64.urlsafe_b64decode if kind == "bytes" and self._header.like_export else None

@@ -9,12 +9,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
+import pyarrow as pa
+
 from notebookflow.connectors import csv_records
 from notebookflow.connectors.csv_cells import Cells, Conventions
-from notebookflow.connectors.csv_header import HEAD_BYTES, Header, find_header
+from notebookflow.connectors.csv_header import HEAD_BYTES, Header, find_header, guess_titles
 from notebookflow.connectors.csv_records import Block, count_lines
 from notebookflow.connectors.files import FileFeed, Parsed, open_bytes
 from notebookflow.errors import WiringError
+from notebookflow.events.models import columns_named, make_model
 from notebookflow.graph.feeds import Feed, FeedContext
 
 
@@ -40,6 +43,24 @@ class CsvFeed(FileFeed):
         with closing(self._read_again(path, context.validator.cls)) as again:
             cells = Cells(header, Conventions(header, again), context.validator, self._decimal, self._dayfirst)
             yield from (cells.parsed(block) for block in blocks if block.last_line > context.position)
+
+    def text_columns(self) -> Iterator[dict[str, pa.Array]]:
+        """The cells of every file by title, a block at a time, for when there is no model yet."""
+        if not self._header and not self._names:
+            raise WiringError(f"{self.path} has no header to name its fields. Pass names=[...].")
+        titles = [name for name in self._names or () if name]
+        for path in self.files().values():
+            with open_bytes(path) as stream:
+                head = self._decoder(path, stream)(HEAD_BYTES).removeprefix("\ufeff")
+            titles = titles if self._names else guess_titles(head, self._delimiter, titles)
+            yield dict.fromkeys(titles, pa.array([], pa.string()))
+            with open_bytes(path) as stream:
+                texts = make_model("Row", columns_named(dict.fromkeys(titles, str | None)))
+                header, blocks = self._read(path, stream, texts)
+                keys = {at: target.key for at, target in header.targets.items()} if header else {}
+                for block in blocks:
+                    cells = block.cells.filter(~csv_records.blank_rows(block.cells, len(block.cells)))
+                    yield {key: cells.column(at).combine_chunks() for at, key in sorted(keys.items())}
 
     def _read_again(self, path: Path, cls: Any) -> Generator[Block, None, None]:
         with open_bytes(path) as stream:

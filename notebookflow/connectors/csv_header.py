@@ -6,11 +6,14 @@ import dataclasses
 import re
 import reprlib
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from pydantic import AliasChoices
 
+from notebookflow.archive.fields import required
 from notebookflow.connectors.csv_records import LINE_END, QUOTED, Dialect, count_lines
 from notebookflow.errors import InvalidInput
 from notebookflow.events.schema import Schema, alternatives, describe, field_annotations
@@ -20,7 +23,9 @@ TITLE_ROWS_MAX = 100
 HEAD_BYTES = 1 << 20  # The header is looked for in this much of the file.
 
 _SEP_LINE = re.compile(rf'"?sep=([ -~\t])"?[,;\t]*(?:{LINE_END})', re.IGNORECASE)
-_ALL_QUOTED = re.compile(rf"{QUOTED}(?:,{QUOTED})*\n")
+_DATUM = re.compile(r"[\d\s.,/:+-]+")
+_EXPORTED = re.compile(rf"{QUOTED}(?:,{QUOTED})*\n")
+_ALL_QUOTED = re.compile(rf"{QUOTED}(?:[^\r\n\"] *{QUOTED})*+(?:{LINE_END}|\Z)")
 
 
 class Target(NamedTuple):
@@ -38,7 +43,8 @@ class Header(NamedTuple):
     titles: list[str]
     targets: dict[int, Target]  # By the column's position.
     end: int  # Where in the text the rows start.
-    like_export: bool = False  # Written as `to_csv` and `export` write one.
+    like_export: bool  # Written as `to_csv` and `export` write one.
+    quotes_all: bool  # Every cell has quotes, so `""` is just an empty cell.
 
 
 def targets_of(cls: Any) -> list[Target]:
@@ -57,6 +63,30 @@ def targets_of(cls: Any) -> list[Target]:
         takes_text = any(option in (str, Any, object) for option in alternatives(annotations[name]))
         targets.append(Target(key, [*aliases, name], schema, has_default, takes_text))
     return targets
+
+
+def guess_titles(text: str, delimiter: str | None, known: Sequence[str]) -> list[str]:
+    """`known`, and the other titles of a file that has no model yet. Its header is the first row of full width."""
+    declared = _SEP_LINE.match(text)
+    delimiters = delimiter or (declared[1] if declared else DELIMITERS)
+    tables = [[row.cells for row in _rows(text, declared.end() if declared else 0, mark)] for mark in delimiters]
+    if not (rows := max(tables, key=_regularity)):
+        return list(known)
+    widths = [max(at for at, cell in enumerate(row) if cell.strip()) for row in rows]
+    header = next(row for row, width in zip(rows, widths, strict=True) if width >= median_high(widths))
+    if all(map(_DATUM.fullmatch, header)):
+        header = rows[0]  # The rows are wider than their header, which reading them will report.
+    folded = set(map(_folded, known))
+    return [*known, *(title for title in map(str.strip, header) if title and _folded(title) not in folded)]
+
+
+def _regularity(rows: list[list[str]]) -> tuple[int, int]:
+    """How many rows a delimiter splits to the same width, and that width. The first such row must not be data."""
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    width = max(widths, key=widths.__getitem__, default=0)
+    first = next((row for row in rows if len(row) == width), None)
+    is_data = first is not None and first is not rows[0] and all(map(_DATUM.fullmatch, first))
+    return (-1, 0) if is_data else (widths[width], width)
 
 
 def _config(cls: Any) -> Any:
@@ -86,7 +116,7 @@ def find_header(
         known = {_folded(name) for target in targets for name in target.names}
         row = max(rows, key=lambda row: (len(known.intersection(map(_folded, row.cells))), -row.start))
         titles, dialect, end = [cell.strip() for cell in row.cells], row.dialect, row.end
-        like_export = row.start == 0 and bool(_ALL_QUOTED.fullmatch(text, 0, end))
+        like_export = row.start == 0 and bool(_EXPORTED.fullmatch(text, 0, end))
     place = f"{file}, line {count_lines(text[: row.start]) + 1}"
     found = _matched(place, titles, targets)
     missing = [target.key for target in targets if not target.has_default and target not in found.values()]
@@ -105,7 +135,10 @@ def find_header(
                 if titles.count(title) > 1:
                     raise _twice(place, title, title, title)
                 found[column] = Target(title, [title], {"type": "optional", "of": {"type": "str"}}, True, True)
-    return Header(dialect, titles, found, end, like_export)
+    quotes_all = bool(_ALL_QUOTED.match(text, row.start) and _ALL_QUOTED.match(text, end))
+    if like_export:  # An export quotes all but numbers and booleans.
+        quotes_all &= any(required(each.schema)["type"] in ("int", "float", "bool") for each in found.values())
+    return Header(dialect, titles, found, end, like_export and not quotes_all, quotes_all)
 
 
 class _Row(NamedTuple):

@@ -75,7 +75,7 @@ def _number(comma: bool) -> str:
     return rf"^[+-]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?$"
 
 
-def _readings(cells: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
+def readings(cells: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
     """Cells with their signs in front, and which are numbers with a decimal comma and with a decimal point."""
     if has(matches(cells, r"^[(\x{2212}]|-$")):
         cells = _sub(cells, r"^(?:\(([\d.,][^()]*)\)|\x{2212}(.*)|([\d.,][^-]*)-)$", r"-\1\2\3")
@@ -84,7 +84,7 @@ def _readings(cells: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
 
 def shows_decimal_comma(cells: pa.Array) -> bool | None:
     """What the first number that has only one reading says."""
-    _, comma, point = _readings(cells)
+    _, comma, point = readings(cells)
     return _first(pc.and_not(comma, point), pc.and_not(point, comma))
 
 
@@ -97,7 +97,7 @@ def numbers(
     comma = settle() if stated is None and has(matches(cells, "[.,]")) else stated
     if comma is False and not has(matches(cells, r"[^0-9.-]|-$")) and not whole:
         return Spelled(cells, [])
-    signed, as_comma, as_point = _readings(cells)
+    signed, as_comma, as_point = readings(cells)
     fits, other = (as_comma, as_point) if comma else (as_point, as_comma)
     plain = _sub(signed, rf"^\+|{_GAP}|" + (r"\." if comma else ","), "")
     plain = pc.replace_substring(plain, ",", ".") if comma else plain
@@ -140,13 +140,13 @@ def dates(cells: pa.Array, stated: bool | None, settle: Callable[[], bool | None
     if pc.all(pc.match_substring_regex(cells, _ISO), min_count=0).as_py():
         return Spelled(cells, [])
     found = (_parts(cells, pattern) for pattern in _ONE_ORDER)
-    readings = [_iso(each["y"], each["m"], each["d"], each["rest"]) for each in found]
+    found_dates = [_iso(each["y"], each["m"], each["d"], each["rest"]) for each in found]
     refused: list[tuple[Any, str]] = []
     parts, option = _parts(cells, _EITHER_ORDER), "Pass dayfirst=True or dayfirst=False"
     if parts["a"].null_count < len(cells):
         day_first = settle() if stated is None else stated
         day, month = (parts["a"], parts["b"]) if day_first else (parts["b"], parts["a"])
-        readings.append(_iso(parts["y"], month, day, parts["rest"]))
+        found_dates.append(_iso(parts["y"], month, day, parts["rest"]))
         if stated is None:
             why = f"has a two-digit year, which could be its first part or its last. {option} if it is the last"
             refused.append((matches(parts["y"], r"^\d\d$"), why))
@@ -157,7 +157,7 @@ def dates(cells: pa.Array, stated: bool | None, settle: Callable[[], bool | None
         else:
             why = f"does not have the {'day' if day_first else 'month'} first, as this column does"
             refused.append((_orders(parts)[day_first], f"{why}. {option}, or correct the cell"))
-    values = _clocks(pc.coalesce(*readings, cells))
+    values = _clocks(pc.coalesce(*found_dates, cells))
     # Validation would take a spreadsheet's day number for seconds since 1970.
     why = "is a number, not a date. In a spreadsheet, format the column as dates before saving"
     return Spelled(values, [*refused, (matches(values, r"^[+-]?\d{1,8}(?:[.,]\d*)?(?:[eE].*)?$"), why)])

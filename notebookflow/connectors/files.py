@@ -32,6 +32,7 @@ from notebookflow.graph.iterables import Chunks
 
 BLOCK_BYTES = 1 << 18
 SUSPECTS_SHOWN_MAX = 3
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException)
 
 
 class Malformed(NamedTuple):
@@ -51,6 +52,7 @@ class Parsed(NamedTuple):
     lines: Indices  # The line that each item starts on, from 1, ascending.
     faults: Sequence[Malformed] = ()  # In line order. They are not among the items.
     last_line: int = 0  # Where the last item ends, if it may span lines.
+    null_is_unset: Sequence[str] = ()  # As in a `Chunk`.
 
 
 class Fingerprint(ABC):
@@ -137,7 +139,7 @@ class FileFeed(Feed):
                             )
                 if name != names[-1]:
                     before = _chained(before, name, path)
-            except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
+            except READ_ERRORS as error:
                 advice = " Give the file's encoding= option." if isinstance(error, UnicodeError) else ""
                 cause = f"it cannot be read: {str(error).rstrip('.')}.{advice}"
                 raise InvalidInput(f"{context.source!r}, {path}: {cause}") from error
@@ -152,7 +154,7 @@ class FileFeed(Feed):
                 part = lines[start:stop]
                 chunk = Chunk(parsed.items[start:stop], None, {LINE: pa.array(part)}, self._places(path, part))
                 end = fault.line - 1 if fault else max(int(part[-1]), parsed.last_line)
-                yield replace(chunk, file=_printable(path)), end
+                yield replace(chunk, file=_printable(path), null_is_unset=parsed.null_is_unset), end
             if fault:
                 problem = Problem(0, fault.column, fault.message)
                 rejected = Rejected(f"{path}, {self.unit} {fault.line}", [problem], fault.row)

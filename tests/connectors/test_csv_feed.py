@@ -119,6 +119,8 @@ def test_an_empty_cell_follows_its_field(read):
 
     text = 'key,text,maybe,number,size\n1,,,,\n2,null,"", ,3\n'
     assert read(Row, text) == [Row(1, "", None, None, 7), Row(2, "null", "", None, 3)]
+    all_quoted = '"key","text","maybe","number","size"\n"1","","","",""\n'
+    assert read(Row, all_quoted) == [Row(1, "", None, None, 7)]
 
 
 def test_aliases_and_extra_columns(read):
@@ -138,6 +140,7 @@ def test_aliases_and_extra_columns(read):
         (float, ["1,234"], {"decimal": ","}, [1.234]),
         (float, ["1,234", "1e3"], {"decimal": "."}, [1234, 1000]),
         (Decimal, ["1'234.10"], {}, [Decimal("1234.10")]),
+        (Literal["a", " b"], [" a ", " b"], {}, ["a", " b"]),
         (Literal[1, 2], ["2"], {}, [2]),
         (dt.date, ["03/04/26", "2026/4/3", "20260403"], {"dayfirst": True}, [dt.date(2026, 4, 3)] * 3),
         (dt.datetime, ["4/13/2026 1:05 PM", "4/13/2026 13:05"], {}, [dt.datetime(2026, 4, 13, 13, 5)] * 2),

@@ -9,7 +9,7 @@ import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -68,13 +68,18 @@ def _wanted(cls: Any) -> set[object] | None:
     return names
 
 
-def _tables(stream: IO[bytes], cls: type, done: int) -> Generator[tuple[int, pa.Table], None, None]:
-    """The rows, from the row group that holds row `done`, each table with the number of rows before it."""
+@contextmanager
+def open_parquet(stream: IO[bytes]) -> Iterator[pq.ParquetFile]:
     with ExitStack() as stack:
         if not stream.seekable():  # Parquet is read from its end.
             stream, packed = stack.enter_context(tempfile.TemporaryFile()), stream
             shutil.copyfileobj(packed, stream)
-        file = stack.enter_context(pq.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False))
+        yield stack.enter_context(pq.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False))
+
+
+def _tables(stream: IO[bytes], cls: type, done: int) -> Generator[tuple[int, pa.Table], None, None]:
+    """The rows, from the row group that holds row `done`, each table with the number of rows before it."""
+    with open_parquet(stream) as file:
         wanted, first = _wanted(cls), 0
         columns = [name for name in file.schema_arrow.names if wanted is None or name in wanted]
         for index in range(file.num_row_groups):

@@ -119,10 +119,10 @@ def _arrow(column: pd.Series[Any]) -> tuple[pa.Array, dict[bytes, str]]:
 
 def rows_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """Missing values (NaN, NA, NaT) become None, which only an optional field accepts."""
-    return to_dicts({str(name): _values(frame[name]) for name in frame.columns}, len(frame))
+    return to_dicts({str(name): values_of(frame[name]) for name in frame.columns}, len(frame))
 
 
-def _values(column: pd.Series[Any]) -> list[Any]:
+def values_of(column: pd.Series[Any]) -> list[Any]:
     values = column.tolist()
     if not IMMUTABLE.issuperset(map(type, values)):
         values = [_cell(value) for value in values]

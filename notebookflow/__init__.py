@@ -30,6 +30,7 @@ from notebookflow.graph.ranking import latest, top_n
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 from notebookflow.graph.stages import Delivery, Stage
 from notebookflow.graph.triggers import always, every, on_eof, within
+from notebookflow.graph.vectorized import Frame, vectorized
 from notebookflow.graph.windows import Window, session, sliding, tumbling
 from notebookflow.version import __version__
 
@@ -80,6 +81,7 @@ __all__ = [
     "Flow",
     "FlowError",
     "FlowWarning",
+    "Frame",
     "HandlerError",
     "InvalidInput",
     "Observer",
@@ -127,6 +129,7 @@ __all__ = [
     "top_n",
     "transform",
     "tumbling",
+    "vectorized",
     "webhook",
     "within",
 ]

@@ -1,4 +1,4 @@
-"""The stateful operator. Each key has a slot, numbered as keys are first seen; lineage names slots, not keys."""
+"""The stateful operator: a fold that calls a handler for each event."""
 
 from __future__ import annotations
 
@@ -11,19 +11,15 @@ from typing import Any
 import numpy as np
 
 from notebookflow.engine.batches import (
-    EDGE,
     ORIGIN,
-    OWN,
-    SEQ,
-    Failure,
     Inputs,
-    Operator,
     Outcome,
     Refs,
     failure_at,
     with_link,
 )
-from notebookflow.engine.emission import Emitter, Errors, extend
+from notebookflow.engine.emission import Errors, extend
+from notebookflow.engine.slots import NO_INPUT, UNSEEN, Fold, Undo, lineage_of, names_of
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
 from notebookflow.graph.handlers import Handler
@@ -31,36 +27,12 @@ from notebookflow.graph.stages import NO_INITIAL, Stateful
 from notebookflow.graph.triggers import always
 from notebookflow.graph.windows import Window
 
-UNSEEN: Any = object()
-_EDGES_MAX = 1 << 16  # An input is remembered as one number: seq * _EDGES_MAX + edge.
 
-
-class Slots(dict[Any, int]):
-    def __init__(self) -> None:
-        self.keys_: list[Any] = []
-        self.states: list[Any] = []
-
-    def __missing__(self, key: Any) -> int:
-        slot = self[key] = len(self.states)
-        self.keys_.append(key)
-        self.states.append(UNSEEN)
-        return slot
-
-    def forget_from(self, slot: int) -> None:
-        for key in self.keys_[slot:]:
-            del self[key]
-        del self.keys_[slot:], self.states[slot:]
-
-
-class Folding(Operator):
+class Folding(Fold):
     def __init__(self, stage: Stateful, codec: Codec, current: Current, window: Window | None = None) -> None:
-        self._stage = stage
-        self._emitter = Emitter(codec, stage.returns)
+        super().__init__(stage, codec)
         self._initial = stage.initial if stage.initial is NO_INITIAL else copy_value(stage.initial, {}, current)
         self._output = self._emitter.listing(_output_of(stage, window))
-        self._slots = Slots()
-        self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
-        self._count = 0
 
     def state(self) -> Any:
         slots = self._slots
@@ -83,25 +55,15 @@ class Folding(Operator):
     def advance(self, inputs: Inputs) -> list[Outcome]:
         if not self.keep_going:
             return [self._fold(inputs.objects(), inputs.refs, None)[0]]
-        # A handler may have half changed its state when it fails. So the states of a stretch of inputs are saved,
-        # and after a failure restored, and the inputs before the failure are folded again.
-        outcomes, start, size, events = [], 0, len(inputs), inputs.objects()
-        while start < len(inputs):
-            stop, undo = min(len(inputs), start + size), list[Callable[[], None]]()
+        events = inputs.objects()
+
+        def attempt(start: int, stop: int, undo: Undo) -> tuple[Outcome, int | None]:
             outcome, failed = self._fold(events[start:stop], inputs.refs[:, start:stop], undo)
-            if failed is None:
-                outcomes.append(outcome)
-                start, size = stop, size * 2
-                continue
-            undo[0]()
-            again = inputs.take(np.arange(start, stop))
-            events[start:stop] = again.fresh()
-            if failed:
-                size = failed
-            else:
-                outcomes.append(Outcome(failures=outcome.failures))
-                start, size = start + 1, 1
-        return outcomes
+            if failed is not None:  # The handler may have changed the events that are to be folded again.
+                events[start:stop] = inputs.take(np.arange(start, stop)).fresh()
+            return outcome, failed
+
+        return self._in_stretches(len(inputs), attempt)
 
     def checkpoint(self, inputs: Inputs) -> Callable[[], None]:
         key, known = self._stage.key, len(self._slots)
@@ -129,7 +91,7 @@ class Folding(Operator):
 
         return restore
 
-    def _fold(self, events: list[Any], refs: Refs, undo: list[Callable[[], None]] | None) -> tuple[Outcome, int | None]:
+    def _fold(self, events: list[Any], refs: Refs, undo: Undo | None) -> tuple[Outcome, int | None]:
         """Fold up to the first failure, and give its position too."""
         stage, known = self._stage, len(self._slots)
         errors: Errors = {}
@@ -145,7 +107,7 @@ class Folding(Operator):
         if undo is not None:
             undo.append(self._save(slots, known))
         folded = with_link(refs[:, : len(slots)], np.fromiter(slots, np.int64, len(slots)))
-        names = [] if stage.emit == always else (refs[SEQ] * _EDGES_MAX + refs[EDGE]).tolist()
+        names = [] if stage.emit == always else names_of(refs).tolist()
         results: list[Any] = []
         due: list[
             tuple[int, int, int]
@@ -155,7 +117,7 @@ class Folding(Operator):
         lineage = folded
         if due:
             places, due_slots, parents = np.array(due[: len(results)], np.int64).reshape(-1, 3).T
-            lineage = _lineage(refs[ORIGIN, places], parents, due_slots)
+            lineage = lineage_of(refs[ORIGIN, places], parents, due_slots)
         refused: Errors = {}
         emitted, makers = self._emitter.pack(results, refused)
         errors |= {due[index][0] if due else index: error for index, error in refused.items()}
@@ -219,25 +181,11 @@ class Folding(Operator):
     def end(self, origin: int) -> list[Outcome]:
         if not self._slots and not self._stage.key and self._initial is not NO_INITIAL:
             self._slots.states[self._slots[None]] = self._seed(None)
-            self._changed[0] = -_EDGES_MAX
+            self._changed[0] = NO_INPUT
         return self.flush(origin)
 
-    def flush(self, origin: int) -> list[Outcome]:
-        changed, self._changed = self._changed, {}
-        if not changed:
-            return []
-        results, errors = self._emitter.call(self._snapshot, [list(changed)], keep_going=True)
-        emitted, makers = self._emitter.pack(results, errors)
-        lineage = _lineage(origin, np.array(list(changed.values())), list(changed))
-        failures = [Failure(origin, OWN, OWN, errors[index]) for index in sorted(errors)]
-        return [Outcome(emitted, lineage if makers is None else lineage.take(makers, axis=1), failures=failures)]
-
-
-def _lineage(origins: Any, parents: Any, slots: Any) -> Refs:
-    lineage = np.empty((4, len(parents)), np.int64)
-    lineage[ORIGIN], lineage[-1] = origins, slots
-    lineage[SEQ], lineage[EDGE] = np.divmod(parents, _EDGES_MAX)
-    return lineage
+    def _snapshots(self, slots: list[int]) -> tuple[list[Any], Errors]:
+        return self._emitter.call(self._snapshot, [slots], keep_going=True)
 
 
 def _output_of(stage: Stateful, window: Window | None) -> Callable[[Any, Any], Any]:

@@ -14,17 +14,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from notebookflow.engine.aggregating import Aggregating
 from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
 from notebookflow.engine.folding import Folding
 from notebookflow.engine.joining import Joining
+from notebookflow.engine.merging import Merging
 from notebookflow.engine.sessions import Sessions
 from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
 from notebookflow.engine.timers import periods
 from notebookflow.engine.windowing import Windowing
 from notebookflow.events.codec import Events, codec_for, concat
+from notebookflow.graph.aggregates import Aggregate
+from notebookflow.graph.feeds import Feed
+from notebookflow.graph.merges import Merge
 from notebookflow.graph.paths import FEEDBACK
-from notebookflow.graph.stages import Join, OnError, Stateful, Transform
+from notebookflow.graph.stages import Join, OnError, Sink, Source, Stage, Stateful, Transform
 from notebookflow.graph.topology import Edge, Topology
+from notebookflow.graph.vectorized import Vectorized
 from notebookflow.graph.windows import Window
 
 Queues = defaultdict[str, list[tuple[Events, Refs]]]
@@ -51,6 +57,8 @@ def fold_for(topology: Topology, name: str, window: Window | None = None) -> Ope
     """What folds a stateful stage's inputs: all of them, or those of one window."""
     stage = topology.stages[name]
     assert isinstance(stage, Stateful)
+    if isinstance(stage, Aggregate):
+        return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), window)
     return Folding(stage, topology.codecs[name], topology.definitions.current, window)
 
 
@@ -58,6 +66,10 @@ def operator_for(topology: Topology, name: str) -> Operator:
     stage, codec = topology.stages[name], topology.codecs[name]
     if stage.is_placeholder:
         return Placeholder()
+    if isinstance(stage, Vectorized):
+        from notebookflow.engine.vectorizing import Vectorizing  # It loads pandas.
+
+        return Vectorizing(stage, codec)
     if isinstance(stage, Transform):
         return Mapping(stage, codec)
     if isinstance(stage, Stateful):
@@ -72,6 +84,9 @@ def operator_for(topology: Topology, name: str) -> Operator:
         catalog, *streams = topology.inputs[name]
         moving = set().union(*(topology.sources_of[edge.upstream] for edge in streams if edge.kind != FEEDBACK))
         is_table = topology.sources_of[catalog.upstream] <= set(topology.finite_sources) - moving
+        if isinstance(stage, Merge):
+            takes, reference = map(topology.definitions.current, (stage.event, *stage.references))
+            return Merging(stage, codec, codec_for(takes), reference, counts_duplicates=is_table)
         return Joining(stage, codec, catalog.codec, counts_duplicates=is_table)
     return Collecting(codec)
 
@@ -103,6 +118,19 @@ class Machine:
                 self._routes[name].append(_Route(edge, len(carried) < len(types), not taken.isdisjoint(carried)))
                 taken |= carried
             self._unrouted[name] = [each for each in types if taken and each not in taken]
+
+    @property
+    def is_columnar(self) -> bool:
+        """No stage builds an object for each event."""
+
+        def keeps_columns(stage: Stage) -> bool:
+            if isinstance(stage, Source):
+                return not isinstance(stage.feed, Feed) or stage.feed.is_columnar
+            if isinstance(stage, Sink):
+                return stage.destination is not None
+            return self.operators[stage.name].is_columnar
+
+        return not self.topology.has_feedback and all(map(keeps_columns, self.topology.stages.values()))
 
     def set_policy(self, on_error: OnError) -> None:
         for name, operator in self.operators.items():

@@ -55,7 +55,8 @@ class Topology:
         written = [link for link in dict.fromkeys(links) if not _restates(link, implied, links)]
         self.stages = {name: stages[name] for name in _in_order(list(stages), [*implied, *written])}
         self.sources = {name: stage for name, stage in stages.items() if isinstance(stage, Source)}
-        self.classes = {name: self._bind(name, stage.returns.classes) for name, stage in self.stages.items()}
+        current = self.definitions.current
+        self.classes = {name: self._bind(name, stage.emitted(current)) for name, stage in self.stages.items()}
         self.inputs: dict[str, list[Edge]] = {name: [] for name in self.stages}
         self.outputs: dict[str, list[Edge]] = {name: [] for name in self.stages}
         for link in (*implied, *written):

@@ -39,6 +39,19 @@ def stage_frame(seqs: Indices, fields: Mapping[str, Field]) -> pd.DataFrame:
     return _frame({name: _column(field) for name, field in fields.items()}, index)
 
 
+def batch_frame(
+    index: pd.Index[int], fields: Mapping[str, Field], zones: Mapping[str, dt.tzinfo | None]
+) -> pd.DataFrame:
+    """Like a stage's frame, but the datetime fields named in `zones` are datetime64 in that zone whatever they hold."""
+    columns = {name: _zoned(field, zones[name]) if name in zones else _column(field) for name, field in fields.items()}
+    return _frame(columns, index)
+
+
+def _zoned(field: Field, zone: dt.tzinfo | None) -> Any:
+    moments = pd.DatetimeIndex(_writable(instants(field)))
+    return (moments if zone is None else moments.tz_localize("UTC").tz_convert(zone)).array
+
+
 def records_frame(kind: type, records: Sequence[Sequence[Any]]) -> pd.DataFrame:
     """Named tuples as a table. The annotations give the dtypes, so an empty table has them too."""
     columns = {}

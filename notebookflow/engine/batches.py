@@ -135,6 +135,7 @@ class Operator:
     """One kind of stage at work: a batch in, a batch out, with no file, clock or thread."""
 
     keep_going = False  # Past a failure, as on_error="record" asks. Otherwise what follows it will be discarded.
+    is_columnar = False  # It builds no object for each event, so it does best on large batches.
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         raise NotImplementedError

@@ -35,7 +35,6 @@ from notebookflow.version import __version__
 if TYPE_CHECKING:
     from notebookflow.archive.diff import Diff
 
-BATCH_EVENTS_MAX = 4096
 FEEDBACK_ROUNDS_MAX = 1000
 
 ArchiveLike = Archive | Run | str | os.PathLike[str] | None
@@ -59,7 +58,7 @@ class Flow:
         *paths: Wire | list[Wire],
         journals: str | os.PathLike[str] | None = None,
         on_error: OnError = "stop",
-        max_batch: int = BATCH_EVENTS_MAX,
+        max_batch: int | None = None,
         max_rounds: int = FEEDBACK_ROUNDS_MAX,
     ) -> None:
         check_name("flow", name)
@@ -70,7 +69,7 @@ class Flow:
         self.name = name
         self.journals = Path(default_journals(name) if journals is None else journals).expanduser().absolute()
         self.on_error = on_error
-        self.max_batch = positive("max_batch=", max_batch)
+        self.max_batch = None if max_batch is None else positive("max_batch=", max_batch)
         self.max_rounds = positive("max_rounds=", max_rounds)
         self.topology = wiring.check(Topology(gather(whole.stages), whole.links))
 

@@ -6,6 +6,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from notebookflow.events.columnar import COLUMNAR_ROWS_MAX, OBJECT_ROWS_MAX
+
 TICK_SECONDS_MAX = 0.1
 GROWTH_MAX = 16
 COLLECTED_BATCH_MAX = 64
@@ -13,6 +15,11 @@ COLLECTED_BATCH_MAX = 64
 GATHER_SECONDS = 0.01
 GATHERED_EVENTS = range(8, 1024)
 GATHERING_CAPACITY_MIN = 10_000  # A smaller inbox could fill meanwhile.
+
+
+def default_batch(is_columnar: bool) -> int:
+    """Objects are quickest while they fit the processor's cache, and columns once a tick's fixed cost is spread thin."""
+    return COLUMNAR_ROWS_MAX if is_columnar else OBJECT_ROWS_MAX
 
 
 class Pace:

@@ -23,7 +23,7 @@ from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
-from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused
+from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused, default_batch
 from notebookflow.engine.recording import Recording, check_balance
 from notebookflow.engine.requests import stamp
 from notebookflow.engine.schedule import Schedule
@@ -50,7 +50,9 @@ class _Stopping(Exception):
 
 
 class Runner:
-    def __init__(self, topology: Topology, writer: Writer, max_batch: int, max_rounds: int, on_error: OnError) -> None:
+    def __init__(
+        self, topology: Topology, writer: Writer, max_batch: int | None, max_rounds: int, on_error: OnError
+    ) -> None:
         manifest = writer.manifest
         self.topology = topology
         self.writer = writer
@@ -84,7 +86,7 @@ class Runner:
         self.events = 0
         self.observers: tuple[Observer, ...] = ()
         self.console: deque[tuple[str, str]] = deque(maxlen=CONSOLE_LINES_MAX)
-        self._pace = Pace(max_batch)
+        self._pace = Pace(max_batch or default_batch(self.machine.is_columnar))
         self._turn = threading.Lock()
         self._next_in_line = threading.Lock()
         self._holder: int | None = None

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import datetime as dt
 import enum
@@ -7,6 +8,7 @@ from decimal import Decimal
 from typing import Annotated, Literal
 from uuid import UUID
 
+import pandas as pd
 import pyarrow as pa
 import pydantic
 import pytest
@@ -14,6 +16,7 @@ from events.exactness import assert_same, holder
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from notebookflow.events.columnar import OBJECT_ROWS_MAX, table_events, table_rows, table_runs
+from notebookflow.events.tables import frame_events, rows_of
 from notebookflow.events.validation import validator_for
 
 
@@ -207,3 +210,29 @@ def test_an_invalid_row_is_named_and_slows_only_its_neighbours():
     assert len(found[1][0]) == 5
     _, (problem,), row = found[1]
     assert (problem.field, row) == ("value", {"value": -1})
+
+
+def pandas_forms(column):
+    """The ways in which a DataFrame may hold these values."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, ValueError, NotImplementedError):
+        yield column.to_pandas(types_mapper=pd.ArrowDtype)
+        series = column.to_pandas()
+        yield from (series, series.astype(object), series.convert_dtypes())
+        if not pa.types.is_list(column.type):
+            yield series.astype("category")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_dataframe_gives_the_same_by_columns_as_by_rows():
+    rng, taken = random.Random(0), 0
+    for _ in range(250):
+        field = rng.choice(FIELDS)
+        cls = random_class(rng, {"a": field})
+        for series in pandas_forms(random_column(rng, field[2], 3)):
+            frame = pd.DataFrame({"a": series})
+            if (found := frame_events(cls, frame)) is not None:
+                taken += 1
+                wanted, problems = validator_for(cls).prefix(rows_of(frame))
+                assert not problems, frame
+                assert_same(found.decode(), wanted.decode())
+    assert taken > 200

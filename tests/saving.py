@@ -1,4 +1,4 @@
-"""A flow with all three file sinks. `python saving.py CALL...` runs it in a folder for each, killed at that call."""
+"""Three file sinks. `python saving.py FIRST STRIDE` kills it at ever later calls, a folder each."""
 
 import itertools
 import os
@@ -42,11 +42,13 @@ if __name__ == "__main__":
     import pyarrow.parquet  # noqa: F401
 
     saving_flow()
-    for call in map(int, sys.argv[1:]):
+    for call in itertools.count(*map(int, sys.argv[1:])):
         os.mkdir(str(call))
         if not (child := os.fork()):
             os.chdir(str(call))
             die_at(call)
             saving_flow().run()
             os._exit(0)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(code)
+        print(call, flush=True)

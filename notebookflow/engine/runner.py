@@ -281,7 +281,7 @@ class Runner:
         self._settle(deliverer.sink.name, deliverer.deliver(events, lineage, replayed), step)
 
     def open_destinations(self) -> None:
-        """The last part of catching up. Those of a replay or a fork wait for their first row that is to be delivered."""
+        """The last part of catching up. A fork that delivers no replayed rows opens its own when it goes live."""
         with self._closing_on_error():
             self._open([deliverer for deliverer in self.batched if deliverer.is_due])
 

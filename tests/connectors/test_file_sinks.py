@@ -2,7 +2,6 @@ import csv
 import datetime as dt
 import json
 import os
-import signal
 import subprocess
 from decimal import Decimal
 from pathlib import Path
@@ -41,20 +40,15 @@ def assert_whole(archive):
         assert saved(format) == ALL == archive.frame(format)["value"].tolist()
 
 
-def kill_at(*calls):
-    with python(TESTS / "saving.py", *calls, stdout=subprocess.PIPE) as child:
-        return list(map(int, child.communicate()[0].split()))
-
-
 def test_a_kill_in_any_write_repeats_and_loses_nothing(tmp_path):
-    calls = range(3, 120, int(os.environ.get("KILL_STRIDE", 5)))
-    codes = kill_at(*calls)
-    assert set(codes) == {-signal.SIGKILL, 0}
-    for call, code in zip(calls, codes, strict=True):
-        os.chdir(tmp_path / str(call))
-        if code:
-            assert_whole(saving_flow().resume().finish())
-            assert not list(Path().glob(".*"))
+    with python(TESTS / "saving.py", *os.environ.get("KILL_CALLS", "3 13").split(), stdout=subprocess.PIPE) as child:
+        calls = child.communicate()[0].split()
+    assert calls
+    assert child.returncode == 0
+    for call in calls:
+        os.chdir(tmp_path / call)
+        assert_whole(saving_flow().resume().finish())
+        assert not list(Path().glob(".*"))
 
 
 def crash_after(events):

@@ -79,8 +79,8 @@ class Endings:
             for delivery, seq in zip(deliveries[is_due].tolist(), seqs[is_due].tolist(), strict=True)
         ]
 
-    def held(self, edge: dict[str, Any], settled: list[int]) -> list[Ending]:
-        """Those that an edge carried to a waiting join, which has not settled them."""
+    def held(self, edge: dict[str, Any], settled: list[int], reason: str) -> list[Ending]:
+        """Those that an edge carried to a waiting join or a session, which has not settled them."""
         is_carried = np.isin(type_field(self._rows.events).values(), edge["types"])
         seqs = np.setdiff1d(self._rows.seqs[is_carried], settled)
-        return [Ending(self._stage, seq, edge["to"], "waiting", "no match yet") for seq in seqs.tolist()]
+        return [Ending(self._stage, seq, edge["to"], "waiting", reason) for seq in seqs.tolist()]

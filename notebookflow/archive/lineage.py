@@ -116,8 +116,8 @@ def fate(history: History, stage: str, seq: int, to: str | None) -> Walk:
                     is_settled = among(used, np.unique([ending.seq for ending in lost]))
                     lost += endings.undelivered(taker, children[~is_settled], used[~is_settled])
                     children = children[~is_settled & (children < taker.visible)]
-                elif taker.kind == "join" and edge["kind"] != "catalog" and links.may_hold(index):
-                    lost += endings.held(edge, [*used.tolist(), *(ending.seq for ending in lost)])
+                elif reason := links.why_held(index):
+                    lost += endings.held(edge, [*used.tolist(), *(ending.seq for ending in lost)], reason)
                 walk.endings += lost
                 walk.reach(edge, children)
     return walk

@@ -86,6 +86,13 @@ class Links:
             return edge == CATALOG_EDGE or "wait" in options["how"]
         return self._reader.kind == "stateful"
 
+    def why_held(self, edge: int) -> str | None:
+        """Why an input on this edge would be neither used nor lost yet, if it can be."""
+        if self._reader.kind == "join":
+            return "no match yet" if edge != CATALOG_EDGE and self.may_hold(edge) else None
+        options = self._reader.history.manifest["stages"][self._reader.name]["options"]
+        return "its session is open" if options.get("window", "").startswith("session") else None
+
     def ahead(self, edge: int, seqs: Indices, first_origin: int, last_origin: int) -> tuple[Indices, Indices]:
         """The rows that these inputs, which ascend, led to; and the inputs that were used."""
         reader, inputs = self._reader, seqs * len(self._edges) + edge

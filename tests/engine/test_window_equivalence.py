@@ -86,3 +86,19 @@ def test_an_output_traces_to_the_inputs_of_its_window(tmp_path, shape, seed):
         assert sorted(behind["value"]) == sorted(values)
         assert set(behind["key"]) == {key}
         assert behind["at"].between(start, end - 1).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_aggregate_has_the_same_windows(tmp_path, shape, seed):
+    hits, window, _, (outputs, late, _) = case(shape, seed, failing=False)
+    totals = nf.aggregate("totals", Hit, key="key", window=window, total=("value", "sum"), last=("value", "last"))
+    flow = nf.Flow("totals", nf.source("hits", Hit, hits) >> totals, journals=tmp_path, on_error="record")
+    run = flow.start()
+    run.step(len(hits) // 2)
+    archive = flow.resume(run.stop()).finish()
+    rows = archive.frame("totals", envelope=True)[["_origin", "key", "window_start", "total", "last"]].to_numpy()
+    assert [(origin, key, start.timestamp(), total, last) for origin, key, start, total, last in rows] == [
+        (origin, key, start, sum(values), values[-1]) for origin, key, start, _, values in outputs
+    ]
+    assert archive.dropped()["seq"].tolist() == late

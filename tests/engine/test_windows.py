@@ -239,3 +239,10 @@ def test_overlapping_windows_do_not_share_the_mutable_parts_of_an_event(tmp_path
 
     archive = nf.Flow("baskets", nf.source("baskets", Basket, [Basket(0, [])]) >> count, journals=tmp_path).run()
     assert archive.frame("count")["events"].tolist() == [1, 1, 1]
+
+
+def test_an_input_of_an_open_session_is_waiting(tmp_path):
+    with flow_of(tmp_path, [Hit("a", 0), Hit("a", 20)], nf.session("10s", "at", lateness="0s")).start() as run:
+        run.step(2)
+        assert run.archive.fate("hits", 0)["stage"].tolist() == ["hits", "gather"]
+        assert run.archive.fate("hits", 1)["outcome"].tolist() == ["waiting"]

@@ -18,7 +18,7 @@ GATHERING_CAPACITY_MIN = 10_000  # A smaller inbox could fill meanwhile.
 
 
 def default_batch(is_columnar: bool) -> int:
-    """Objects are quickest while they fit the processor's cache, and columns once a tick's fixed cost is spread thin."""
+    """Objects are quickest while they fit the processor's cache; columns, when a tick's fixed cost is spread thin."""
     return COLUMNAR_ROWS_MAX if is_columnar else OBJECT_ROWS_MAX
 
 

@@ -91,8 +91,8 @@ class Vectorizing(Operator):
             start += len(events)
             if problems:
                 place = f"its output is not a valid {self._validator.cls.__name__}"
-                error = invalid_input(place, [problem._replace(row=0) for problem in problems])
-                errors.setdefault(int(makers[start]), error)
+                # As InvalidInput it would blame the source, and the fault is the handler's.
+                errors.setdefault(int(makers[start]), ValueError(str(invalid_input(place, problems))))
                 if not self.keep_going:
                     return
                 start += 1

@@ -69,15 +69,23 @@ def guess_titles(text: str, delimiter: str | None, known: Sequence[str]) -> list
     """`known`, and the other titles of a file that has no model yet. Its header is the first row of full width."""
     declared = _SEP_LINE.match(text)
     delimiters = delimiter or (declared[1] if declared else DELIMITERS)
-    tables = [[row.cells for row in _rows(text, declared.end() if declared else 0, mark)] for mark in delimiters]
-    if not (rows := max(tables, key=_regularity)):
+    tables = [list(_rows(text, declared.end() if declared else 0, mark)) for mark in delimiters]
+    if not (rows := max(tables, key=lambda rows: _regularity([row.cells for row in rows]))):
         return list(known)
-    widths = [max(at for at, cell in enumerate(row) if cell.strip()) for row in rows]
-    header = next(row for row, width in zip(rows, widths, strict=True) if width >= median_high(widths))
-    if all(map(_DATUM.fullmatch, header)):
-        header = rows[0]  # The rows are wider than their header, which reading them will report.
+    header = _likeliest_header(rows).cells
     folded = set(map(_folded, known))
     return [*known, *(title for title in map(str.strip, header) if title and _folded(title) not in folded)]
+
+
+def _likeliest_header(rows: list[_Row]) -> _Row:
+    """In doubt it is the earlier row: rows too wide for that are reported, but one taken for a header would be lost."""
+    widths = [max(at for at, cell in enumerate(row.cells) if cell.strip()) + 1 for row in rows]
+    full = next(at for at, width in enumerate(widths) if width >= median_high(widths))
+    has_data = [any(_DATUM.fullmatch(cell) for cell in row.cells if cell.strip()) for row in rows]
+    if not full or all(map(_DATUM.fullmatch, rows[full].cells)):
+        return rows[0]
+    stands_apart = rows[full].start > rows[full - 1].end or any(has_data[full + 1 :])
+    return rows[full if widths[full - 1] == 1 or (stands_apart and not has_data[full]) else full - 1]
 
 
 def _regularity(rows: list[list[str]]) -> tuple[int, int]:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 FLOAT_EXACT_MAX = 2**53
 _BY_DTYPE_KIND = {"b": bool, "i": int, "u": int, "f": float, "M": dt.datetime, "m": dt.timedelta}
+_TYPE_ARGUMENTS: dict[type, int] = {dict: 2, list: 1, set: 1, frozenset: 1}
 _BY_SUFFIX = {".parquet": read_parquet, ".pq": read_parquet, ".jsonl": read_jsonl, ".ndjson": read_jsonl}
 
 
@@ -163,11 +164,11 @@ class _Kinds:
         values = list(values)
         self.count += 1
         for kind in dict.fromkeys(map(type, values)):
-            sizes = {dict: 2, list: 1, set: 1, frozenset: 1}
-            inner = self._seen.setdefault(kind, [_Kinds() for _ in range(sizes.get(kind, 0))])
-            alike = [value for value in values if type(value) is kind]
+            inner = self._seen.setdefault(kind, [_Kinds() for _ in range(_TYPE_ARGUMENTS.get(kind, 0))])
+            alike: list[Any] = [value for value in values if type(value) is kind]
             self._has_large_ints |= kind is int and max(map(abs, alike)) > FLOAT_EXACT_MAX
-            for kinds, parts in zip(inner, (alike, map(dict.values, alike)), strict=False):
+            contents: list[Iterable[Any]] = [alike, (each.values() for each in alike)]
+            for kinds, parts in zip(inner, contents, strict=False):
                 kinds.add(chain.from_iterable(parts))
         return self
 

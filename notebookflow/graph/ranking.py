@@ -179,4 +179,4 @@ def top_n(
         emits=list[row],  # type: ignore[valid-type]
         on_error=on_error,
     )
-    return TopN(**vars(declare(rank)) | {"declared_takes": event}, row_of=row_of)
+    return TopN(**vars(replace(declare(rank), declared_takes=event)), row_of=row_of)

@@ -140,6 +140,13 @@ def test_text_is_typed_only_where_nothing_is_lost(cells, kind):
     assert len(read(Row, nf.read_csv("f.csv"))) == len(cells)
 
 
+@pytest.mark.parametrize("text", ["name,age\nAl,1,x\nBo,2,y\n", "a,b\nx,y,z\nu,v,w\n", "size\n1,5\n2,5\n"])
+def test_a_row_that_is_wider_than_the_header_is_reported_and_not_taken_for_it(text):
+    Path("f.csv").write_text(text)
+    with pytest.raises(nf.InvalidInput, match="line 2: the row has"):
+        read(nf.model("Row", "f.csv"), nf.read_csv("f.csv"))
+
+
 def test_every_row_of_every_file_counts():
     Path("a.csv.gz").write_bytes(gzip.compress(b"code,n\n" + b"123456,1\n" * 300_000 + b"007,1\n"))
     Path("b.csv.gz").write_bytes(gzip.compress(b"n,code,note\n1.5,1,x\n"))

@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import bytewax.operators as op
+import bytewax.operators.windowing as win
 from bytewax.connectors.files import FileSink
 from bytewax.dataflow import Dataflow, Stream
 from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
@@ -19,6 +21,7 @@ from bytewax.recovery import RecoveryConfig, init_db_dir
 from bytewax.testing import run_main
 from pydantic import BaseModel
 
+from benchmarks import clicks
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 
@@ -30,7 +33,7 @@ History = Callable[[str, Stream[Any], Path], None]
 class _Rows(FixedPartitionedSource[Any, int], StatefulSourcePartition[Any, int]):
     """A resumable source, and its only partition."""
 
-    def __init__(self, model: type[BaseModel], rows: list[work.Row]) -> None:
+    def __init__(self, model: type[BaseModel], rows: Iterable[work.Row]) -> None:
         self._model, self._rows = model, rows
 
     def list_parts(self) -> list[str]:
@@ -169,6 +172,57 @@ def rollup(trial: Trial, history: History | None) -> object:
     op.output("sink", totals, _Calls(deliver))
     _run(trial, flow, history, entries=entries, kept=kept, totals=totals)
     return answer
+
+
+def columnar(trial: Trial, history: History | None) -> object:
+    import pyarrow.parquet as pq  # These load pandas, which the other workloads have no use for.
+
+    from benchmarks import orders
+
+    file, regions = pq.ParquetFile(orders.write_orders(trial)), {row["shop"]: row["region"] for row in orders.shops()}
+    rows = (row for batch in file.iter_batches(work.BATCH_EVENTS) for row in batch.to_pylist())
+    answer: dict[str, tuple[int, int]] = {}
+
+    def price(batch: list[orders.Order]) -> list[orders.Priced]:
+        return [orders.Priced(shop=order.shop, cents=order.quantity * order.unit_cents) for order in batch]
+
+    def locate(batch: list[orders.Priced]) -> list[orders.Located]:
+        known = (order for order in batch if order.shop in regions)
+        return [orders.Located(shop=order.shop, cents=order.cents, region=regions[order.shop]) for order in known]
+
+    def add(total: tuple[int, int], order: orders.Located) -> tuple[int, int]:
+        return total[0] + 1, total[1] + order.cents
+
+    flow = Dataflow("columnar")
+    shops = op.input("shops", flow, _Rows(orders.Shop, orders.shops()))
+    source = op.input("orders", flow, _Rows(orders.Order, rows))
+    priced = op.flat_map_batch("price", source, price)
+    located = op.flat_map_batch("locate", priced, locate)
+    keyed = op.flat_map_batch("key", located, lambda batch: [(order.region, order) for order in batch])
+    sums = op.fold_final("add", keyed, lambda: (0, 0), add)
+    takings = op.map("total", sums, lambda pair: orders.Takings(region=pair[0], orders=pair[1][0], cents=pair[1][1]))
+    op.output("sink", takings, _Calls(lambda total: answer.update({total.region: (total.orders, total.cents)})))
+    _run(trial, flow, history, shops=shops, orders=source, priced=priced, located=located, takings=takings)
+    return answer
+
+
+def windows(trial: Trial, kind: str, history: History | None) -> object:
+    windowers: dict[str, win.Windower[Any]] = {
+        "tumbling": win.TumblingWindower(clicks.SIZE, clicks.START),
+        "sliding": win.SlidingWindower(clicks.SIZE, clicks.STEP, clicks.START),
+        "session": win.SessionWindower(clicks.GAP),
+    }
+    clock = win.EventClock(attrgetter("time"), clicks.LATENESS)
+    delivered: list[clicks.Activity] = []
+    flow = Dataflow("windows")
+    source = op.input("clicks", flow, _Rows(clicks.Click, list(clicks.clicks(trial.size))))
+    keyed = op.flat_map_batch("key", source, lambda batch: [(click.user, click) for click in batch])
+    # `ordered=False` folds in arrival order, which spares Bytewax its buffer and sort.
+    folded = win.fold_window("add", keyed, clock, windowers[kind], clicks.Tally, clicks.add, clicks.combine, False)
+    activity = op.map("activity", folded.down, lambda pair: clicks.activity(pair[0], pair[1][1]))
+    op.output("sink", activity, _Calls(delivered.append))
+    _run(trial, flow, history, clicks=source, activity=activity)
+    return clicks.answer_of(delivered)
 
 
 # `op.filter_map` and `op.key_on` do the same as these two, at several Python calls an event.

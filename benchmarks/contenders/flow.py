@@ -3,16 +3,18 @@
 from collections.abc import Callable
 
 import notebookflow as nf
+from benchmarks import clicks
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 from notebookflow.graph.paths import Path
 from notebookflow.graph.stages import Source
 
 
-def _run(trial: Trial, flow: nf.Flow, stages: list[str]) -> None:
+def _run(trial: Trial, flow: nf.Flow, stages: list[str]) -> nf.Archive:
     with trial.clock():
         archive = flow.run()
     trial.notes["events kept"] = sum(len(archive.frame(stage)) for stage in stages)
+    return archive
 
 
 def chain(trial: Trial, generated: bool = False) -> object:
@@ -49,3 +51,31 @@ def rollup(trial: Trial, generated: bool = False) -> object:
     path = entries >> nf.transform(work.keep_credit) >> add_credit >> nf.sink(deliver)
     _run(trial, nf.Flow("rollup", path, journals=trial.folder), ["entries", "keep_credit", "add_credit"])
     return answer
+
+
+def columnar(trial: Trial) -> object:
+    from benchmarks import orders  # It loads pandas, which the memory suite's processes must not.
+
+    @nf.vectorized
+    def priced(batch: nf.Frame[orders.Order]) -> nf.Frame[orders.Priced]:
+        return orders.price(batch)
+
+    source = nf.source("orders", orders.Order, nf.read_parquet(orders.write_orders(trial)))
+    located = nf.merge("located", orders.Priced, catalog=nf.source("shops", orders.Shop, orders.shops()), on="shop")
+    takings = nf.aggregate("takings", located.emits, key="region", orders=("cents", "count"), cents=("cents", "sum"))
+    flow = nf.Flow("columnar", source >> priced >> located >> takings, journals=trial.folder)
+    return orders.answer_of(_run(trial, flow, ["shops", "orders", "priced", "located", "takings"]).frame("takings"))
+
+
+def windows(trial: Trial, kind: str) -> object:
+    sizes = {"tumbling": [clicks.SIZE], "sliding": [clicks.SIZE, clicks.STEP], "session": [clicks.GAP]}[kind]
+    window = getattr(nf, kind)(*sizes, time="time", lateness=clicks.LATENESS)
+    delivered: list[clicks.Activity] = []
+
+    def keep(activity: clicks.Activity) -> None:
+        delivered.append(activity)
+
+    source = nf.source("clicks", clicks.Click, list(clicks.clicks(trial.size)))
+    add = nf.stateful(key="user", window=window, initial=clicks.Tally(), output=clicks.activity)(clicks.add)
+    _run(trial, nf.Flow("windows", source >> add >> nf.sink(keep), journals=trial.folder), ["clicks", "add"])
+    return clicks.answer_of(delivered)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import nan
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,11 @@ import pyarrow as pa
 from notebookflow.engine.batches import Inputs
 from notebookflow.engine.emission import Errors, extend
 from notebookflow.events.codec import Codec, Events, Indices
-from notebookflow.events.columns import BIG, EXTRA, Event
+from notebookflow.events.columns import BIG, EXTRA, UNSET, Event
 from notebookflow.events.scalars import TEXT, Notes
 from notebookflow.graph.keys import Key
 
-Values = pa.Array | list[Any]  # One field of some rows: as it is stored, or as Python values.
+Values: TypeAlias = pa.Array | list[Any]  # One field of some rows: as it is stored, or as Python values.
 
 
 class Rows:
@@ -149,10 +149,12 @@ def build(codec: Codec, columns: dict[str, Values], count: int) -> list[Any]:
 
 
 def assemble(codec: Codec, columns: dict[str, Values], count: int) -> Events:
-    """Events of a class with no defaults, from their columns."""
+    """Events from their columns, with every field given."""
     assert codec.only is not None
     columns = {name: stored(codec.only, name, values) for name, values in columns.items()}
     if any(isinstance(values, list) for values in columns.values()):
         return codec.encode(build(codec, columns, count))
+    if codec.only.defaults:
+        columns[UNSET] = codec.only.unset(np.zeros((len(codec.only.defaults), count), np.bool_))
     children = [pa.nulls(count, TEXT) if field.name == BIG else columns[field.name] for field in codec.type]
     return Events(codec, pa.StructArray.from_arrays(children, type=codec.type))

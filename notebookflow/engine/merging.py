@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +23,8 @@ class Merging(Matcher):
         super().__init__(stage, counts_duplicates)
         self._codec, self._takes = codec, takes
         self._copied = stage.copied(reference)
+        self._table: tuple[Indices, dict[str, Values]] | None = None  # The catalog's seqs, and its copied columns.
+        self._spent = 0  # How many catalog rows have been made into columns since it last changed.
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         matching, is_catalog = Matching(inputs.refs), inputs.refs[EDGE] == 0
@@ -35,7 +36,7 @@ class Merging(Matcher):
         for stores, start, stop in matching.stretches():
             if stores:
                 matches[start:stop] = self._store(matching, start, references[seen : seen + stop - start])
-                seen += stop - start
+                seen, self._table, self._spent = seen + stop - start, None, 0
             else:
                 matches[start:stop] = self._look_up(matching, start, rows, groups, np.arange(start, stop) - seen)
 
@@ -53,9 +54,11 @@ class Merging(Matcher):
         codes, wanted = groups.codes[places], np.arange(len(groups.keys))
         if len(places) < len(rows):
             wanted, codes = np.unique(codes, return_inverse=True)
-        keys = list(map(groups.keys.__getitem__, wanted.tolist()))
-        errors = {place: groups.errors[code] for place, code in enumerate(wanted.tolist()) if code in groups.errors}
-        found: list[int] = []
+        keys, errors = groups.keys, groups.errors
+        if len(wanted) < len(keys):
+            keys = list(map(keys.__getitem__, wanted.tolist()))
+            errors = {place: errors[code] for place, code in enumerate(wanted.tolist()) if code in errors}
+        found, errors = list[int](), errors.copy()
         extend(found, map(self._seqs.get, keys, repeat(MISSED)), errors, FAILED)
         by_code = np.array(found, np.int64)
         by_code[list(errors)] = FAILED
@@ -68,14 +71,27 @@ class Merging(Matcher):
         return seqs
 
     def _copy(self, rows: Rows, seqs: Indices) -> Events:
-        record = self._codec.only
-        assert record is not None
         columns: dict[str, Values] = {name: rows.column(name) for name in rows.record.fields}
-        if record.schema.get("extra"):
+        if rows.record.schema.get("extra"):
             columns[EXTRA] = rows.array.field(EXTRA)
-        codes, firsts = distinct([pa.array(seqs)])
-        references: list[Any] = list(map(self._rows.get, seqs[firsts].tolist()))
-        for field, name in self._copied.items():
-            values = [None if each is None else getattr(each, field) for each in references]
-            columns[name] = take(stored(record, name, values), codes)
-        return assemble(self._codec, columns, len(rows))
+        # The whole catalog becomes columns once that costs no more than has been spent on parts of it.
+        if self._table is None and self._spent >= len(self._rows):
+            known = np.array([MISSED] * (self._stage.how == "left") + sorted(self._rows), np.int64)
+            self._table = known, self._columns(known)
+        if self._table is None:
+            places, firsts = distinct([pa.array(seqs)])
+            copied, self._spent = self._columns(seqs[firsts]), self._spent + len(firsts)
+        else:
+            known, copied = self._table
+            has_gaps = known[-1] - known[0] >= len(known)
+            places = np.searchsorted(known, seqs) if has_gaps else seqs - known[0]
+        return assemble(self._codec, columns | {name: take(each, places) for name, each in copied.items()}, len(rows))
+
+    def _columns(self, seqs: Indices) -> dict[str, Values]:
+        """The copied fields of these catalog rows; None for a miss."""
+        record, references = self._codec.only, list(map(self._rows.get, seqs.tolist()))
+        assert record is not None
+        return {
+            name: stored(record, name, [None if each is None else getattr(each, field) for each in references])
+            for field, name in self._copied.items()
+        }

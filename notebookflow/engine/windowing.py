@@ -20,6 +20,7 @@ from notebookflow.engine.gathering import Gathering
 from notebookflow.engine.grid import Grid
 from notebookflow.engine.watermark import Watermark
 from notebookflow.events.codec import Events, Indices
+from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.reading import attributes_read
 from notebookflow.graph.stages import Stateful
@@ -74,6 +75,7 @@ class Windowing(Operator):
         self._overlaps = stage.window.size > stage.window.step
         self._read = _attributes_read(stage)
         self._fold_for = fold_for
+        self.is_columnar = isinstance(stage, Aggregate) and isinstance(stage.window.time, str)
         self._time = EventTime(stage.window)
         self._grid = Grid(stage.window)
         self._watermark = Watermark(stage.name, stage.window)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NoReturn
 
 from pydantic import BaseModel, ConfigDict, create_model
 
 from notebookflow.errors import WiringError
+from notebookflow.events.models import Column, make_model
 from notebookflow.events.schema import Schema, describe, field_annotations
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import event_classes
@@ -30,18 +33,25 @@ def fields_of(stage: str, cls: type) -> dict[str, tuple[Any, Schema]]:
 
 def output_model(stage: str, annotations: Mapping[str, Any], *sources: type, extra: bool = False) -> type:
     """A model named after the stage, whose fields are stored as they are in the classes that they come from."""
-    name = "".join(word[0].upper() + word[1:] for word in re.findall(r"[^\W_]+", stage)) or "Output"
+    name = "".join(word[0].upper() + word[1:] for word in re.findall(r"[^\W_]+", stage))
+    if not name.isidentifier() or keyword.iskeyword(name):
+        name = "Output" + re.sub(r"\W", "", name, flags=re.ASCII)
     if name in {each for cls in sources for each in (cls.__name__, *describe(cls)[1])}:
         name += "Row"
     for field in annotations:
         if field.startswith("_") or (field.startswith("model_") and hasattr(BaseModel, field)):
             raise WiringError(f"{stage!r} cannot have a column named {field!r}. Choose another name.")
     by_value = any(getattr(cls, "model_config", {}).get("use_enum_values") for cls in sources)
-    config = ConfigDict(use_enum_values=by_value, extra="allow" if extra else None, protected_namespaces=())
-    fields: dict[str, Any] = {field: (annotation, ...) for field, annotation in annotations.items()}
-    model: type = create_model(name, __config__=config, **fields)
+    columns = {field: Column(annotation) for field, annotation in annotations.items()}
+    model: type = make_model(name, columns, _base(by_value, extra), __name__)
     model.__qualname__ = f"output_model.<locals>.{name}"  # So that no variable passes for a later definition of it.
     return model
+
+
+@cache
+def _base(by_value: bool, extra: bool) -> type:
+    config = ConfigDict(use_enum_values=by_value, extra="allow" if extra else None)
+    return create_model("Configured", __config__=config) if by_value or extra else BaseModel
 
 
 def or_none(annotation: Any) -> Any:

@@ -157,6 +157,15 @@ def test_naive_and_aware_datetimes_are_not_compared(tmp_path):
     assert len(archive.errors()) == 1
 
 
+def test_an_input_that_fails_in_one_window_is_in_none(tmp_path):
+    window = nf.sliding("2s", "1s", time="key")
+    stage = nf.aggregate("t", Reading, window=window, emit=lambda row, _: 1 / row.total < 0, total=("value", "sum"))
+    events = [Reading(0.5, 1.0), Reading(1.5, -1.0), Reading(1.5, 4.0)]
+    rows, archive = stepped(tmp_path, events, stage, 9, on_error="record")
+    assert [row.total for row in rows] == [1.0, 5.0, 4.0]
+    assert len(archive.errors()) == 1
+
+
 def test_state_and_resume(tmp_path):
     stage = nf.aggregate("t", Reading, key="key", total=("value", "sum"))
     flow = nf.Flow("f", nf.source("in", Reading, [Reading(n % 2, n) for n in range(6)]) >> stage, journals=tmp_path)

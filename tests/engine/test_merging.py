@@ -72,6 +72,19 @@ def test_duplicates_and_misses_are_counted_and_columns_renamed(tmp_path):
     assert archive.manifest["stages"]["located"]["kind"] == "join"
 
 
+@pytest.mark.parametrize("keys", [[1, 2, 3], [1, 1, 2, 3, 2]])
+@pytest.mark.parametrize("how", ["inner", "left"])
+def test_a_catalog_that_stands_still_matches_alike_in_every_batch(tmp_path, keys, how):
+    shops = nf.source("shops", Shop, [Shop(shop=key, city=f"c{n}", rent=1, staff=[]) for n, key in enumerate(keys)])
+    sales = nf.source("sales", Sale, [Sale(shop=n % 4) for n in range(20)])
+    with nf.Flow(
+        "f", sales >> nf.merge("m", Sale, catalog=shops, on="shop", how=how), journals=tmp_path
+    ).start() as run:
+        cities = [row.city for _ in range(9) for row in run.step(3)["m"]]
+    latest = {key: f"c{n}" for n, key in enumerate(keys)}
+    assert cities == [latest.get(n % 4) for n in range(20) if n % 4 or how == "left"]
+
+
 def test_left_makes_the_copied_fields_optional():
     fields = nf.merge("located", Sale, catalog=SHOPS, on="shop", how="left").emits.model_fields
     assert list(fields) == ["shop", "units", "city", "rent", "staff"]

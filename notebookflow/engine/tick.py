@@ -25,10 +25,9 @@ from notebookflow.engine.timers import periods
 from notebookflow.engine.windowing import Windowing
 from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
-from notebookflow.graph.feeds import Feed
 from notebookflow.graph.merges import Merge
 from notebookflow.graph.paths import FEEDBACK
-from notebookflow.graph.stages import Join, OnError, Sink, Source, Stage, Stateful, Transform
+from notebookflow.graph.stages import Join, OnError, Sink, Stateful, Transform
 from notebookflow.graph.topology import Edge, Topology
 from notebookflow.graph.vectorized import Vectorized
 from notebookflow.graph.windows import Window
@@ -121,16 +120,9 @@ class Machine:
 
     @property
     def is_columnar(self) -> bool:
-        """No stage builds an object for each event."""
-
-        def keeps_columns(stage: Stage) -> bool:
-            if isinstance(stage, Source):
-                return not isinstance(stage.feed, Feed) or stage.feed.is_columnar
-            if isinstance(stage, Sink):
-                return stage.destination is not None
-            return self.operators[stage.name].is_columnar
-
-        return not self.topology.has_feedback and all(map(keeps_columns, self.topology.stages.values()))
+        """No stage builds an object for each event. A feed of objects keeps its own pieces small."""
+        stages = (self.topology.stages[name] for name, operator in self.operators.items() if not operator.is_columnar)
+        return not self.topology.has_feedback and all(isinstance(each, Sink) and each.destination for each in stages)
 
     def set_policy(self, on_error: OnError) -> None:
         for name, operator in self.operators.items():

@@ -74,7 +74,6 @@ class Reader(ABC):
 class Feed(ABC):
     live = False  # It need not end, and its events are admitted as they arrive.
     rereads = True  # Opened at the same position, it gives the same rows.
-    is_columnar = True  # Its chunks are worth taking in large ticks.
     label = ""  # What it reads, for an error.
     columns = pa.schema([])  # Envelope columns that its source's rows have even if they were replayed from elsewhere.
 

@@ -52,8 +52,6 @@ class Chunks(Reader):
 
 
 class IterableFeed(Feed):
-    is_columnar = False
-
     def __init__(self, items: Any, live: bool) -> None:
         self._items = items
         self._used = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +16,23 @@ from notebookflow.archive.journal import checksum
 from notebookflow.archive.layout import journal_file, log_file
 
 _LOG = ""  # No journal has this name.
+HASHED_ASIDE_BYTES_MIN = 1 << 21  # Below this, a thread costs more than it saves.
+
+
+def _checksums(messages: list[pa.Buffer]) -> Callable[[], list[str]]:
+    """A function that gives their checksums. Large ones are worked out meanwhile, while the caller writes."""
+    sums: list[str] = []
+    if sum(map(len, messages)) < HASHED_ASIDE_BYTES_MIN:
+        sums += map(checksum, messages)
+        return lambda: sums
+    thread = threading.Thread(target=sums.extend, args=[map(checksum, messages)], name="notebookflow checksums")
+    thread.start()
+
+    def joined() -> list[str]:
+        thread.join()
+        return sums
+
+    return joined
 
 
 class Lane:
@@ -45,29 +62,30 @@ class Lane:
 
     def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> None:
         with self._appending:
-            blocks, writes = [], []
+            blocks: list[tuple[str, int, pa.Buffer]] = []
             for name, batch in batches.items():
-                messages = [(batch.num_rows, batch.serialize())]
                 if not self._lengths.get(name):
-                    messages.insert(0, (0, batch.schema.serialize()))
-                for rows, message in messages:
-                    blocks.append((name, rows, len(message), checksum(message)))
-                    writes.append((name, message))
-            self._append(writes, {"time": time.time_ns() // 1000, "blocks": blocks} | record)
+                    blocks.append((name, 0, batch.schema.serialize()))
+                blocks.append((name, batch.num_rows, batch.serialize()))
+            checksums = _checksums([message for _, _, message in blocks])
+
+            def described() -> Record:
+                summed = zip(blocks, checksums(), strict=True)
+                listed = [(name, rows, len(message), digest) for (name, rows, message), digest in summed]
+                return {"time": time.time_ns() // 1000, "blocks": listed} | record
+
+            self._append([(name, message) for name, _, message in blocks], described)
             self._unsynced.update(batches, [_LOG])
 
-    def _append(self, writes: list[tuple[str, pa.Buffer]], record: Record) -> None:
+    def _append(self, writes: list[tuple[str, pa.Buffer]], record: Callable[[], Record]) -> None:
         if self.broken:
             raise OSError(f"{self._path(_LOG)} cannot be written after an earlier failure: {self.broken}")
-        head, line = commitlog.line(self.tip.head, record)
         lengths = self._lengths.copy()
         try:
-            for name, data in (*writes, (_LOG, line)):
-                if name not in self._files:
-                    self._has_new_files = True
-                    self._files[name] = disk.create(self._path(name))
-                disk.write(self._files[name], data)
-                lengths[name] = lengths.get(name, 0) + len(data)
+            for name, data in writes:
+                self._write(name, data, lengths)
+            head, line = commitlog.line(self.tip.head, record())
+            self._write(_LOG, line, lengths)
             self._lengths, self.tip = lengths, Tip(self._segment, lengths[_LOG], head)
         except BaseException as error:
             self.broken = error
@@ -76,6 +94,13 @@ class Lane:
                     disk.cut(file, self._lengths.get(name, 0))
                 self.broken = None
             raise
+
+    def _write(self, name: str, data: bytes | pa.Buffer, lengths: dict[str, int]) -> None:
+        if name not in self._files:
+            self._has_new_files = True
+            self._files[name] = disk.create(self._path(name))
+        disk.write(self._files[name], data)
+        lengths[name] = lengths.get(name, 0) + len(data)
 
     def sync(self) -> None:
         """Make every commit so far durable. Commits go on meanwhile."""
@@ -101,7 +126,7 @@ class Lane:
     def _vouch(self, length: int) -> None:
         with self._appending:
             try:
-                self._append([], {"synced": length})
+                self._append([], lambda: {"synced": length})
             except OSError:  # The commits are durable all the same, and readers then check their blocks.
                 if self.broken:
                     raise

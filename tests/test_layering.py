@@ -10,7 +10,7 @@ from real_parts import ROOT
 
 PACKAGE = ROOT / "notebookflow"
 LAYERS = [
-    {"errors", "version"},
+    {"errors", "version", "secrecy"},
     {"events"},
     {"archive", "graph"},
     {"engine"},

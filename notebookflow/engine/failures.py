@@ -12,6 +12,7 @@ from notebookflow.engine.batches import Failure
 from notebookflow.errors import FlowError, HandlerError, InvalidInput
 from notebookflow.events import tagged
 from notebookflow.events.tagged import Unstorable
+from notebookflow.secrecy import scrub
 
 MESSAGE_CHARACTERS_MAX = 20_000
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -27,7 +28,7 @@ def _users_frames(error: BaseException) -> TracebackType | None:
 
 
 def _storable(text: str) -> str:
-    return text[-MESSAGE_CHARACTERS_MAX:].encode(errors="backslashreplace").decode()
+    return scrub(text)[-MESSAGE_CHARACTERS_MAX:].encode(errors="backslashreplace").decode()
 
 
 def traceback_text(error: BaseException) -> str:
@@ -57,7 +58,7 @@ def as_error(stage: str, failure: Failure, advice: str) -> FlowError:
     cause = failure.error
     if isinstance(cause, InvalidInput) and _users_frames(cause) is None:
         return InvalidInput(f"{cause} {advice}".strip(), cause.problems)
-    what = f"{type(cause).__name__}: {cause}"
+    what = scrub(f"{type(cause).__name__}: {cause}")
     if isinstance(cause, Unstorable):
         what = f"what it returned cannot be journaled: {cause}"
     on = "" if failure.event is None else f" on {_brief.repr(failure.event)}"

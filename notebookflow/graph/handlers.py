@@ -18,6 +18,7 @@ from notebookflow.errors import WiringError
 from notebookflow.events.records import is_record
 from notebookflow.events.schema import alternatives, types_in_scope
 from notebookflow.graph import bytecode
+from notebookflow.secrecy import scrub
 
 _MANY = (list, tuple, abc.Iterator, abc.Iterable, abc.Generator, abc.Sequence)
 
@@ -44,6 +45,11 @@ class Handler:
         self._locals = types_in_scope(self.plain)
         # Read now: the file may be edited while this definition lives on.
         self.source = _source_of(self.plain)
+
+    @cached_property
+    def shown_source(self) -> str:
+        """The source as a manifest may hold it."""
+        return scrub(self.source)
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -143,7 +143,7 @@ class Topology:
                 "placeholder": stage.is_placeholder,
                 "live": isinstance(stage, Source) and stage.live,
                 "options": stage.options,
-                "code": {role: handler.source for role, handler in stage.handlers.items()},
+                "code": {role: handler.shown_source for role, handler in stage.handlers.items()},
                 "fingerprint": " ".join(handler.fingerprint for handler in stage.handlers.values()),
             }
             for name, stage in self.stages.items()

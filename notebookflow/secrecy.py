@@ -16,9 +16,7 @@ SECRET_CHARACTERS_MIN = 4  # Masking anything shorter would garble ordinary word
 ENVIRONMENT_CHARACTERS_MIN = 8  # There, "true" or "1024" may stand under a name such as TOKEN_LIMIT.
 REMEMBERED_MAX = 1024
 
-_WORDS = (
-    r"password|passwd|passphrase|secret|token|api[_-]?key|(?:access|secret|private)[_-]?key|authorization|credentials?"
-)
+_WORDS = r"pass(?:word|wd|phrase)|secret|token|(?:api|access|secret|private)[_-]?key|authorization|credentials?"
 _NAME = rf"(?:[a-z0-9]{{1,30}}[_.-]){{0,5}}(?:{_WORDS})"
 # A token that marks a place in a listing is no credential, and a cursor must survive being journaled.
 _PAGING = r"(?!(?:next|page|continuation|cursor|sync)[_-])"
@@ -29,7 +27,8 @@ _IN_CONTEXT = [
         r"(?P<before>://[^\s/:@'\"]{0,200}:)[^\s/@'\"{}]{1,500}(?=@)",
         r"(?P<before>\b(?:Bearer|Basic) )(?=[a-z]{0,200}[0-9._~+/=-])[\w.~+/=-]{6,}",
         rf"(?P<before>[?&]{_PAGING}(?:{_NAME}|key|sig|signature)=)[^\s&#'\"{{}}]+",
-        rf"(?P<before>(?<![\w.-]){_PAGING}{_NAME}['\"]?(?:: ?\w+)? ?[=:] ?b?(?P<quote>['\"]))[^'\"\n{{}}]+(?=(?P=quote))",
+        rf"(?P<before>(?<![\w.-]){_PAGING}{_NAME}['\"]?(?:: ?\w+)? ?[=:] ?b?(?P<quote>['\"]))"
+        r"[^'\"\n{}]+(?=(?P=quote))",
         r"(?P<before>\bSecret(?:Str|Bytes)\(b?(?P<quote>['\"]))[^'\"\n]+(?=(?P=quote))",
     )
 ]

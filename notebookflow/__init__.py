@@ -24,7 +24,7 @@ from notebookflow.errors import (
 )
 from notebookflow.graph.aggregates import aggregate
 from notebookflow.graph.declare import console, join, sink, source, stateful, to_destination, transform
-from notebookflow.graph.feeds import inbox
+from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected, inbox
 from notebookflow.graph.merges import merge
 from notebookflow.graph.ranking import latest, top_n
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
@@ -75,9 +75,12 @@ __all__ = [
     "Archive",
     "ArchiveError",
     "CapacityExceeded",
+    "Chunk",
     "Delivery",
     "Destination",
     "Diff",
+    "Feed",
+    "FeedContext",
     "Flow",
     "FlowError",
     "FlowWarning",
@@ -87,6 +90,8 @@ __all__ = [
     "Observer",
     "Outlet",
     "OutputExists",
+    "Reader",
+    "Rejected",
     "ResumeError",
     "RowFailed",
     "Run",

@@ -14,7 +14,7 @@ LAYERS = [
     {"events"},
     {"archive", "graph"},
     {"engine"},
-    {"viz", "service", "connectors", "ai"},
+    {"viz", "service", "connectors", "testing", "ai"},
     {"__init__", "cli"},
     {"__main__"},
 ]

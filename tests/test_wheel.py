@@ -42,4 +42,6 @@ def test_a_wheel_installs_and_runs_a_flow(tmp_path):
 
     assert python(site / "program.py").splitlines() == [str(site / "notebookflow" / "__init__.py"), "[2, 4]", "True"]
     assert (site / "notebookflow" / "py.typed").exists()
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"notebookflow", "program.py"}
+    installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    assert installed == {"notebookflow", "bin", "program.py"}
+    assert [path.stem for path in (site / "bin").iterdir()] == ["notebookflow"]

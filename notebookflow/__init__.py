@@ -14,11 +14,13 @@ from notebookflow.engine.step import Step
 from notebookflow.errors import (
     ArchiveError,
     CapacityExceeded,
+    CircuitOpen,
     FlowError,
     FlowWarning,
     HandlerError,
     InvalidInput,
     OutputExists,
+    RateLimited,
     ResumeError,
     WiringError,
 )
@@ -26,7 +28,9 @@ from notebookflow.graph.aggregates import aggregate
 from notebookflow.graph.declare import console, join, sink, source, stateful, to_destination, transform
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected, inbox
 from notebookflow.graph.merges import merge
+from notebookflow.graph.middleware import Call, Middleware
 from notebookflow.graph.ranking import latest, top_n
+from notebookflow.graph.resilience import circuit_breaker, rate_limit, retry
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 from notebookflow.graph.stages import Delivery, Stage
 from notebookflow.graph.triggers import always, every, on_eof, within
@@ -74,8 +78,10 @@ _LAZY = {
 __all__ = [
     "Archive",
     "ArchiveError",
+    "Call",
     "CapacityExceeded",
     "Chunk",
+    "CircuitOpen",
     "Delivery",
     "Destination",
     "Diff",
@@ -87,9 +93,11 @@ __all__ = [
     "Frame",
     "HandlerError",
     "InvalidInput",
+    "Middleware",
     "Observer",
     "Outlet",
     "OutputExists",
+    "RateLimited",
     "Reader",
     "Rejected",
     "ResumeError",
@@ -105,6 +113,7 @@ __all__ = [
     "aggregate",
     "always",
     "asgi",
+    "circuit_breaker",
     "console",
     "dashboard",
     "draw",
@@ -117,9 +126,11 @@ __all__ = [
     "merge",
     "model",
     "on_eof",
+    "rate_limit",
     "read_csv",
     "read_jsonl",
     "read_parquet",
+    "retry",
     "runs",
     "serve",
     "session",

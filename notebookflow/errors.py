@@ -65,3 +65,19 @@ class FlowWarning(UserWarning):
 
 class OutputExists(FlowError, FileExistsError):
     """A file sink found a file that is not as its run left it, and did not touch it."""
+
+
+class TryLater(FlowError):
+    """Middleware did not make the call. `retry_after` is the number of seconds until it might."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class CircuitOpen(TryLater):
+    """A circuit breaker is open."""
+
+
+class RateLimited(TryLater):
+    """A rate limit has no room, and the caller cannot wait."""

@@ -14,6 +14,7 @@ from notebookflow.connectors.outputs import LineFile, OutputFile, WholeFile
 from notebookflow.errors import WiringError
 from notebookflow.events.codec import Codec, Events, concat
 from notebookflow.graph.declare import to_destination
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.sinks import SinkContext
 from notebookflow.graph.stages import OnError, Sink
 
@@ -74,31 +75,51 @@ def _row_groups(context: SinkContext, stop: int) -> Iterator[Events]:
         yield concat(group)
 
 
-def _sink(name: str, event: Any, file: OutputFile, on_error: OnError | None) -> Sink:
+def _sink(name: str, event: Any, file: OutputFile, on_error: OnError | None, middleware: MiddlewareLike) -> Sink:
     if isinstance(file, LineFile) and file.path.suffix.lower() in _COMPRESSED:
         raise WiringError(f"{name!r} writes plain text, not {file.path.suffix}. For a compressed file, use to_parquet.")
-    return to_destination(name, event, file, on_error=on_error)
+    return to_destination(name, event, file, on_error=on_error, middleware=middleware)
 
 
-def to_csv(name: str, event: Any, path: PathLike, *, overwrite: bool = False, on_error: OnError | None = None) -> Sink:
+def to_csv(
+    name: str,
+    event: Any,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Sink:
     """A sink that appends to a UTF-8 CSV file as the run goes on. Only `overwrite=True` replaces another's file.
 
     >>> from dataclasses import make_dataclass
     >>> to_csv("saved", make_dataclass("Reading", [("value", int)]), "readings.csv")
     <sink 'saved'>
     """
-    return _sink(name, event, _Csv(path, overwrite), on_error)
+    return _sink(name, event, _Csv(path, overwrite), on_error, middleware)
 
 
 def to_jsonl(
-    name: str, event: Any, path: PathLike, *, overwrite: bool = False, on_error: OnError | None = None
+    name: str,
+    event: Any,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Sink:
     """As `to_csv`, with a JSON object on each line."""
-    return _sink(name, event, _Jsonl(path, overwrite), on_error)
+    return _sink(name, event, _Jsonl(path, overwrite), on_error, middleware)
 
 
 def to_parquet(
-    name: str, event: Any, path: PathLike, *, overwrite: bool = False, on_error: OnError | None = None
+    name: str,
+    event: Any,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Sink:
     """As `to_csv`, but the Parquet file gets its rows when the run finishes, stops or fails."""
-    return _sink(name, event, _Parquet(path, overwrite), on_error)
+    return _sink(name, event, _Parquet(path, overwrite), on_error, middleware)

@@ -17,6 +17,7 @@ from notebookflow.graph.declare import stateful
 from notebookflow.graph.derived import fields_of, no_handler, or_none, output_model
 from notebookflow.graph.handlers import Handler, Returns
 from notebookflow.graph.keys import KeyLike
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.stages import OnError, Stateful, check_choice
 from notebookflow.graph.triggers import Trigger, on_eof
 from notebookflow.graph.windows import Windows
@@ -106,6 +107,7 @@ def aggregate(
     window: Windows | None = None,
     emit: Trigger | Callable[[Any, Any], bool] = on_eof,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
     **columns: tuple[str, str],
 ) -> Aggregate:
     """Named aggregation, as in pandas: each column is `(field, function)`, and skips None and NaN.
@@ -123,7 +125,7 @@ def aggregate(
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise WiringError(f'{name!r}: {column}= takes a field and a function, as ("amount", "sum"), not {pair!r}.')
         check_choice(f"{name!r}: the function of {column}=", pair[1], *FUNCTIONS)
-    plain = stateful(name=name, key=key, window=window, emit=emit, on_error=on_error)(no_handler)
+    plain = stateful(name=name, key=key, window=window, emit=emit, on_error=on_error, middleware=middleware)(no_handler)
     stage = Aggregate(**vars(plain), event=event, columns={each: (pair[0], pair[1]) for each, pair in columns.items()})
     _ = stage.returns  # A mistake is reported in the cell that made it.
     return stage

@@ -9,6 +9,7 @@ from notebookflow.errors import WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.iterables import as_feed
 from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.middleware import MiddlewareLike, as_middleware
 from notebookflow.graph.sinks import Destination
 from notebookflow.graph.stages import (
     NO_INITIAL,
@@ -29,17 +30,28 @@ from notebookflow.graph.windows import Windows
 Function = Callable[..., Any]
 
 
-def _declared(function: Function, name: str | None, on_error: OnError | None, emits: Any = None) -> dict[str, Any]:
+def _declared(
+    function: Function, name: str | None, on_error: OnError | None, middleware: MiddlewareLike, emits: Any = None
+) -> dict[str, Any]:
     handler = function.handler if isinstance(function, Handled) else Handler(function)
     return {
         "name": handler.name if name is None else name,
         "handler": handler,
         "on_error": on_error,
+        "middleware": as_middleware(middleware),
         "declared_emits": emits,
     }
 
 
-def source(name: str, event: type, feed: Any = None, live: bool = False, *, on_error: OnError | None = None) -> Source:
+def source(
+    name: str,
+    event: type,
+    feed: Any = None,
+    live: bool = False,
+    *,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Source:
     """Where events enter: from an iterable, a DataFrame, a generator function, a connector or `nf.inbox()`.
 
     With `live=True` a generator function need not end, and may take `last`, its last journaled event.
@@ -48,24 +60,38 @@ def source(name: str, event: type, feed: Any = None, live: bool = False, *, on_e
     >>> source("readings", make_dataclass("Reading", [("value", int)]), [{"value": 1}])
     <source 'readings'>
     """
-    return Source(name=name, event=event, feed=as_feed(name, feed, live), on_error=on_error)
+    return Source(
+        name=name, event=event, feed=as_feed(name, feed, live), on_error=on_error, middleware=as_middleware(middleware)
+    )
 
 
 @overload
 def transform(
-    function: Function, /, *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    emits: Any = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Transform: ...
 @overload
 def transform(
-    *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    *, name: str | None = None, emits: Any = None, on_error: OnError | None = None, middleware: MiddlewareLike = None
 ) -> Callable[[Function], Transform]: ...
 def transform(
-    function: Function | None = None, /, *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    emits: Any = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Any:
     """A stage from `(In) -> Out`. `Out | None` filters, `list[Out]` or `Iterator[Out]` gives many, `A | B` routes."""
 
     def declare(function: Function) -> Transform:
-        return Transform(**_declared(function, name, on_error, emits))
+        return Transform(**_declared(function, name, on_error, middleware, emits))
 
     return declare if function is None else declare(function)
 
@@ -83,6 +109,7 @@ def stateful(
     name: str | None = None,
     emits: Any = None,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Callable[[Function], Stateful]:
     """A stage that folds events into a state: `(state, event) -> state`, or `-> None` to update it in place.
 
@@ -95,7 +122,7 @@ def stateful(
 
     def declare(function: Function) -> Stateful:
         return Stateful(
-            **_declared(function, name, on_error, emits),
+            **_declared(function, name, on_error, middleware, emits),
             initial=initial,
             initial_from=None if initial_from is None else Handler(initial_from),
             key=None if key is None else Key(key),
@@ -117,6 +144,7 @@ def join(
     name: str | None = None,
     emits: Any = None,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Callable[[Function], Join]:
     """A stage from `(event, reference) -> Out`, where `reference` is the catalog's latest event with the same key.
 
@@ -130,32 +158,64 @@ def join(
         raise WiringError("A join needs either on=, or both key= and catalog_key=.")
 
     def declare(function: Function) -> Join:
-        declared = _declared(function, name, on_error, emits)
+        declared = _declared(function, name, on_error, middleware, emits)
         return Join(**declared, catalog=catalog, key=Key(keys[0]), catalog_key=Key(keys[1]), how=how)
 
     return declare
 
 
 @overload
-def sink(function: Function, /, *, name: str | None = None, on_error: OnError | None = None) -> Sink: ...
+def sink(
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Sink: ...
 @overload
-def sink(*, name: str | None = None, on_error: OnError | None = None) -> Callable[[Function], Sink]: ...
-def sink(function: Function | None = None, /, *, name: str | None = None, on_error: OnError | None = None) -> Any:
+def sink(
+    *, name: str | None = None, on_error: OnError | None = None, middleware: MiddlewareLike = None
+) -> Callable[[Function], Sink]: ...
+def sink(
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Any:
     """A stage from `(event) -> None` or `(event, delivery)`, called after the commit, and not in a replay."""
 
     def declare(function: Function) -> Sink:
-        return Sink(**_declared(function, name, on_error))
+        return Sink(**_declared(function, name, on_error, middleware))
 
     return declare if function is None else declare(function)
 
 
-def to_destination(name: str, event: Any, destination: Destination, *, on_error: OnError | None = None) -> Sink:
+def to_destination(
+    name: str,
+    event: Any,
+    destination: Destination,
+    *,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Sink:
     """A sink that gives its events to an `nf.Destination`, in batches."""
     if not isinstance(destination, Destination):
         raise WiringError(f"{name!r} needs an instance of a subclass of nf.Destination, not {destination!r}.")
-    return Sink(**_declared(destination.open, name, on_error), declared_takes=event, destination=destination)
+    return Sink(
+        **_declared(destination.open, name, on_error, middleware), declared_takes=event, destination=destination
+    )
 
 
-def console(name: str, event: Any, format: Callable[[Any], object] = repr, *, on_error: OnError | None = None) -> Sink:
+def console(
+    name: str,
+    event: Any,
+    format: Callable[[Any], object] = repr,
+    *,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+) -> Sink:
     """A sink that shows `format(event)`. A replay or a resume shows recorded events again, marked as replayed."""
-    return Sink(**_declared(format, name, on_error), declared_takes=event, is_console=True)
+    return Sink(**_declared(format, name, on_error, middleware), declared_takes=event, is_console=True)

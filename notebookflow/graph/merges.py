@@ -13,6 +13,7 @@ from notebookflow.graph.declare import join
 from notebookflow.graph.derived import fields_of, no_handler, or_none, output_model
 from notebookflow.graph.handlers import Handler, Returns
 from notebookflow.graph.keys import KeyLike
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.stages import How, Join, OnError, Stage
 
 
@@ -94,6 +95,7 @@ def merge(
     how: How = "inner",
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Merge:
     """Each event with fields added from the catalog's latest row for its key. `on` and `how` are as for `nf.join`.
 
@@ -106,7 +108,16 @@ def merge(
     >>> list(merge("located", Sale, catalog=shops, on="shop").emits.model_fields)
     ['shop', 'amount', 'city']
     """
-    declare = join(name=name, catalog=catalog, on=on, key=key, catalog_key=catalog_key, how=how, on_error=on_error)
+    declare = join(
+        name=name,
+        catalog=catalog,
+        on=on,
+        key=key,
+        catalog_key=catalog_key,
+        how=how,
+        on_error=on_error,
+        middleware=middleware,
+    )
     columns = [columns] if isinstance(columns, str) else columns
     if columns is not None:
         columns = dict(columns) if isinstance(columns, Mapping) else {each: each for each in columns}

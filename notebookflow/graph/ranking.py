@@ -17,6 +17,7 @@ from notebookflow.events.schema import alternatives
 from notebookflow.graph.declare import stateful
 from notebookflow.graph.derived import fields_of, output_model
 from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.stages import OnError, Stateful, check_choice
 from notebookflow.graph.triggers import Trigger, on_eof, positive
 
@@ -28,7 +29,13 @@ Entry = tuple[Any, int, Any]  # A score, minus its place in the order of arrival
 
 
 def latest(
-    name: str, event: type, *, key: KeyLike | None = None, emit: Emit = on_eof, on_error: OnError | None = None
+    name: str,
+    event: type,
+    *,
+    key: KeyLike | None = None,
+    emit: Emit = on_eof,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Stateful:
     """The latest event of each key. With `emit=nf.within("1s")`, a busy stream gives one event a key a second.
 
@@ -40,7 +47,9 @@ def latest(
     def keep_latest(kept: Any, event: Any) -> Any:
         return event
 
-    declare = stateful(name=name, initial_from=_itself, key=key, emit=emit, emits=event, on_error=on_error)
+    declare = stateful(
+        name=name, initial_from=_itself, key=key, emit=emit, emits=event, on_error=on_error, middleware=middleware
+    )
     return replace(declare(keep_latest), declared_takes=event)
 
 
@@ -114,6 +123,7 @@ def top_n(
     window: Windows | None = None,
     emit: Emit = on_eof,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Stateful:
     """The `n` events with the greatest `by`, best first, each with its `rank` from 1. None and NaN are skipped.
 
@@ -178,5 +188,6 @@ def top_n(
         window=window,
         emits=list[row],  # type: ignore[valid-type]
         on_error=on_error,
+        middleware=middleware,
     )
     return TopN(**vars(replace(declare(rank), declared_takes=event)), row_of=row_of)

@@ -14,6 +14,7 @@ from notebookflow.events.schema import alternatives
 from notebookflow.graph.feeds import Feed, Inbox
 from notebookflow.graph.handlers import Handler, Returns, event_classes, returns_of
 from notebookflow.graph.keys import Key
+from notebookflow.graph.middleware import Middleware
 from notebookflow.graph.paths import Path, Wire
 from notebookflow.graph.sinks import Destination
 from notebookflow.graph.triggers import Trigger, on_eof
@@ -52,6 +53,7 @@ class Stage(Wire):
     kind: ClassVar[str]
     name: str
     on_error: OnError | None = None
+    middleware: tuple[Middleware, ...] = ()
 
     def __post_init__(self) -> None:
         if self.name == "<lambda>":

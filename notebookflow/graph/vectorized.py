@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, o
 from notebookflow.errors import WiringError
 from notebookflow.graph.declare import Function, transform
 from notebookflow.graph.handlers import Returns, event_classes
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.stages import OnError, Transform
 
 _Event = TypeVar("_Event")
@@ -50,14 +51,26 @@ class Vectorized(Transform):
 
 @overload
 def vectorized(
-    function: Function, /, *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    emits: Any = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Vectorized: ...
 @overload
 def vectorized(
-    *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    *, name: str | None = None, emits: Any = None, on_error: OnError | None = None, middleware: MiddlewareLike = None
 ) -> Callable[[Function], Vectorized]: ...
 def vectorized(
-    function: Function | None = None, /, *, name: str | None = None, emits: Any = None, on_error: OnError | None = None
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    emits: Any = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Any:
     """A stage from `(nf.Frame[In]) -> nf.Frame[Out]`, called with pandas batches of any size.
 
@@ -74,7 +87,7 @@ def vectorized(
     """
 
     def declare(function: Function) -> Vectorized:
-        plain = transform(function, name=name, emits=emits, on_error=on_error)
+        plain = transform(function, name=name, emits=emits, on_error=on_error, middleware=middleware)
         return Vectorized(**{each.name: getattr(plain, each.name) for each in fields(plain)})
 
     return declare if function is None else declare(function)

@@ -39,6 +39,7 @@ from notebookflow.graph.windows import Window, session, sliding, tumbling
 from notebookflow.version import __version__
 
 if TYPE_CHECKING:
+    from notebookflow import ai as ai
     from notebookflow.archive.diff import Diff
     from notebookflow.archive.runs import runs
     from notebookflow.cli.script import main
@@ -47,8 +48,9 @@ if TYPE_CHECKING:
     from notebookflow.connectors.inference import model
     from notebookflow.connectors.jsonl import read_jsonl
     from notebookflow.connectors.parquet import read_parquet
+    from notebookflow.connectors.sql import read_sql, to_sql
     from notebookflow.service.app import asgi
-    from notebookflow.service.routes import webhook
+    from notebookflow.service.routes import route, webhook
     from notebookflow.service.server import Server, serve
     from notebookflow.viz.dashboard import dashboard
     from notebookflow.viz.explorer import explore
@@ -67,6 +69,9 @@ _LAZY = {
     "read_jsonl": "connectors.jsonl",
     "read_parquet": "connectors.parquet",
     "read_csv": "connectors.csv_feed",
+    "route": "service.routes",
+    "read_sql": "connectors.sql",
+    "to_sql": "connectors.sql",
     "runs": "archive.runs",
     "serve": "service.server",
     "to_csv": "connectors.file_sinks",
@@ -130,7 +135,9 @@ __all__ = [
     "read_csv",
     "read_jsonl",
     "read_parquet",
+    "read_sql",
     "retry",
+    "route",
     "runs",
     "serve",
     "session",
@@ -142,6 +149,7 @@ __all__ = [
     "to_destination",
     "to_jsonl",
     "to_parquet",
+    "to_sql",
     "top_n",
     "transform",
     "tumbling",
@@ -152,13 +160,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ai":
+        return importlib.import_module("notebookflow.ai")
     if name not in _LAZY:
         raise AttributeError(f"module 'notebookflow' has no attribute {name!r}")
     return getattr(importlib.import_module(f"notebookflow.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "ai"]
 
 
 if "IPython" in sys.modules:

@@ -50,6 +50,11 @@ def _with_times_as_text(value: Any) -> Any:
     return value
 
 
+def json_text(value: Any) -> str:
+    """One value, as `write_jsonl` writes it."""
+    return _json(_with_times_as_text(value)).decode()
+
+
 def write_jsonl(file: BinaryIO, batch: Batch) -> None:
     """An object for each row. What JSON has no exact form for is a string: a Decimal, `nan`, a time, bytes."""
     parts: list[Any] = []

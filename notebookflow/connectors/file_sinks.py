@@ -32,15 +32,15 @@ class _Jsonl(LineFile):
 
 class _Csv(LineFile):
     def write_header(self, file: BinaryIO, codec: Codec) -> None:
-        batch = _fixed_columns(payload(codec, []))
+        batch = fixed_columns(payload(codec, []))
         writers.write_csv(file, batch, list(batch), header=True)
 
     def write_rows(self, file: BinaryIO, events: Events) -> None:
-        batch = _fixed_columns(events)
+        batch = fixed_columns(events)
         writers.write_csv(file, batch, list(batch), header=False)
 
 
-def _fixed_columns(events: Events) -> writers.Batch:
+def fixed_columns(events: Events) -> writers.Batch:
     """The header is written before any extra field is known, so those share one column, as a JSON object."""
     fields = fields_of(events)
     if not any(schema.get("extra") for schema in events.codec.schemas):

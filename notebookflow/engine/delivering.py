@@ -15,8 +15,11 @@ from notebookflow.archive.journal import payload
 from notebookflow.archive.layout import ERRORS, side
 from notebookflow.archive.writer import Writer
 from notebookflow.engine.batches import EDGE, ORIGIN, SEQ, Failure, Refs, failure_at
+from notebookflow.engine.guarding import call_at
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Codec, Events
+from notebookflow.graph.middleware import Middleware, through
+from notebookflow.graph.resilience import RateLimit
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext, delivery_id
 from notebookflow.graph.stages import Delivery, Sink
 
@@ -95,6 +98,8 @@ class Deliverer:
 
 class BatchDeliverer(Deliverer):
     """`deliver` only queues; `flush` syncs the commits and writes."""
+
+    middleware: tuple[Middleware, ...] = ()
 
     def __init__(self, sink: Sink, writer: Writer, show: Show, delivers_replayed: bool, codec: Codec) -> None:
         super().__init__(sink, writer, show, delivers_replayed)
@@ -201,20 +206,48 @@ class BatchDeliverer(Deliverer):
                         self._pass_over(1)
             yield from self._write(events, lineage, first, first + len(events))
 
+    def _write_guarded(self, events: Events, first: int, stop: int) -> None:
+        """Middleware sees a row's own error, and another attempt begins at that row."""
+        outlet, blamed = self._outlet, list[Exception]()
+        assert outlet is not None
+
+        def attempt() -> None:
+            seq = self.delivered
+            try:
+                outlet.write(events.slice(seq - first, stop - first), seq)
+                return
+            except RowFailed as error:
+                if not seq <= error.seq < stop:
+                    raise
+                self._pass_over(error.seq - seq)
+                blamed[:] = [error.cause]
+            raise blamed[0]
+
+        try:
+            through(self.middleware, call_at(self.sink.name, (), stop - self.delivered, is_outside=True), attempt)
+        except Exception as error:
+            if error in blamed:
+                raise RowFailed(self.delivered, error) from None
+            raise
+
     def _write(self, events: Events, lineage: Refs, first: int, stop: int) -> Iterator[Failure]:
         assert self._outlet is not None
         while (seq := self.delivered) < stop:
+            end = seq + 1 if any(isinstance(each, RateLimit) for each in self.middleware) else stop
             try:
-                self._outlet.write(events.slice(seq - first, stop - first), seq)
+                if self.middleware:
+                    self._write_guarded(events, first, end)
+                else:
+                    self._outlet.write(events.slice(seq - first, stop - first), seq)
             except Exception as error:
                 if not (isinstance(error, RowFailed) and seq <= error.seq < stop):
-                    raise Outage(failure_at(lineage, seq - first, error)) from None
-                self._pass_over(error.seq - seq)
+                    raise Outage(failure_at(lineage, self.delivered - first, error)) from None
+                self._pass_over(error.seq - self.delivered)
                 row = error.seq - first
                 failure = failure_at(lineage, row, error.cause, events.slice(row, row + 1).decode()[0])
             else:
-                self._pass_over(stop - seq)
-                return
+                self._pass_over(end - self.delivered)
+                continue
             yield failure
             self._pass_over(1)
 

@@ -14,12 +14,13 @@ from notebookflow.archive.history import Position
 from notebookflow.archive.journal import Cursor, Journal, payload
 from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.comparing import first_mismatch, refusal
-from notebookflow.errors import Problem, ResumeError
+from notebookflow.errors import InvalidInput, Problem, ResumeError
 from notebookflow.events.codec import Events
 from notebookflow.events.columnar import OBJECT_ROWS_MAX, Run, row_runs, table_runs
 from notebookflow.events.tables import frame_runs, is_dataframe
 from notebookflow.events.validation import Validator, invalid_input
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
+from notebookflow.graph.middleware import Call, Middleware, Waiter, through
 
 SKIP_ROWS = 4096
 
@@ -71,9 +72,52 @@ class Feeder:
         self._already_rejected = 0
         self._rest: Piece | None = None
         self._items = self._read()
+        self.middleware: Sequence[Middleware] = ()
+        self.waiter: Waiter | None = None
+        self._start = Position()  # Where a feed that has failed is opened again.
+        self._last: Events | None = None
+        self._is_broken = False
+        self._due = 0  # The rows before this one were given before the feed was opened again.
 
     def take(self, limit: int) -> Piece | Fault | End:
         """What comes next: at most `limit` events, and perhaps none."""
+        if not self.middleware:
+            return self._take(limit)
+        try:
+            call = Call(self.source, waiter=self.waiter)
+            return cast(Piece | Fault | End, through(self.middleware, call, lambda: self._attempt(limit)))
+        except Exception as error:
+            return Fault(self.source, Failure(OWN, OWN, OWN, error), is_row=False)
+
+    def _attempt(self, limit: int) -> Piece | Fault | End:
+        if self._is_broken:
+            self._reopen()
+        while True:
+            behind = self._due - self._rows + (len(self._rest.events) if self._rest else 0)
+            item = self._take(min(behind, SKIP_ROWS) if behind > 0 else limit)
+            if isinstance(item, Fault) and not item.is_row:
+                self._is_broken = True
+                raise item.failure.error
+            if isinstance(item, Piece):
+                self._start = item.position or self._start
+                self._last = item.events if len(item.events) else self._last
+            if behind <= 0:
+                return item
+            if isinstance(item, End):
+                self._is_broken = True
+                raise InvalidInput(f"{self.source!r} was read again, and ended before the {self._due} events it had.")
+
+    def _reopen(self) -> None:
+        """A reader that has raised cannot be trusted to go on: a generator would seem to have ended."""
+        self.close()
+        last = self._last.decode()[-1] if self._last and self.feed.live else self._context.last
+        self._context = replace(self._context, position=self._start.token, last=last)
+        if self.feed.rereads:
+            self._due, self._already_rejected = max(self._due, self._rows), max(self._already_rejected, self._rejected)
+            self._rows, self._rejected = self._start.rows, self._start.rejected
+        self._items, self._is_broken = self._read(), False
+
+    def _take(self, limit: int) -> Piece | Fault | End:
         self._limit = limit
         item = self._rest or next(self._items, None) or End(self.source)
         if isinstance(item, Piece):
@@ -95,6 +139,7 @@ class Feeder:
         last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
         *earlier, start = positions or [Position()]
         self._context = replace(context, position=start.token, last=last[0], earlier=[each.token for each in earlier])
+        self._start = start
         if not self.feed.rereads:
             self._rows = rows
             return

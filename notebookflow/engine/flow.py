@@ -17,6 +17,7 @@ from notebookflow.archive.layout import default_journals
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import continuing
+from notebookflow.engine.guarding import with_middleware
 from notebookflow.engine.observers import Quiet
 from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
@@ -26,6 +27,7 @@ from notebookflow.errors import InvalidInput, ResumeError, WiringError
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
+from notebookflow.graph.middleware import MiddlewareLike, as_middleware
 from notebookflow.graph.paths import Wire, as_path
 from notebookflow.graph.stages import OnError, Sink, Stage, check_choice, check_name
 from notebookflow.graph.topology import Topology, gather
@@ -58,6 +60,7 @@ class Flow:
         *paths: Wire | list[Wire],
         journals: str | os.PathLike[str] | None = None,
         on_error: OnError = "stop",
+        middleware: MiddlewareLike = None,
         max_batch: int | None = None,
         max_rounds: int = FEEDBACK_ROUNDS_MAX,
     ) -> None:
@@ -69,6 +72,7 @@ class Flow:
         self.name = name
         self.journals = Path(default_journals(name) if journals is None else journals).expanduser().absolute()
         self.on_error = on_error
+        self.middleware = as_middleware(middleware)
         self.max_batch = None if max_batch is None else positive("max_batch=", max_batch)
         self.max_rounds = positive("max_rounds=", max_rounds)
         self.topology = wiring.check(Topology(gather(whole.stages), whole.links))
@@ -168,11 +172,9 @@ class Flow:
         warn_of_redefined(self.name, topology.stages.values())
         if sketches := [name for name, stage in topology.stages.items() if stage.is_placeholder]:
             log.warning("Flow %r has placeholders, which emit nothing: %s.", self.name, ", ".join(sketches))
-        return (
-            wiring.check(Topology(topology.declared, topology.links))
-            if topology.definitions.have_changed()
-            else topology
-        )
+        if topology.definitions.have_changed():
+            topology = wiring.check(Topology(topology.declared, topology.links))
+        return with_middleware(topology, self.middleware)
 
     def _archive(self, archive: ArchiveLike) -> Archive:
         if archive is None:

@@ -7,6 +7,7 @@ import threading
 from notebookflow.engine.admission import Admissions
 from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.feeding import End, Fault, Feeder, Piece
+from notebookflow.graph.middleware import Interrupted
 
 AHEAD_EVENTS_MAX = 4096
 FULL_POLL_SECONDS = 0.02
@@ -27,6 +28,8 @@ class Pump:
         try:
             while self._pump():
                 pass
+        except Interrupted:
+            pass
         except Exception as error:
             self._admissions.announce(Fault(self._feeder.source, Failure(OWN, OWN, OWN, error), is_row=False))
         finally:

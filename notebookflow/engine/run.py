@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.layout import REASONS
 from notebookflow.engine.feeding import Piece
+from notebookflow.engine.guarding import Standing, standings
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
 from notebookflow.engine.pacing import GATHER_SECONDS, GATHERED_EVENTS
 from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.requests import sender
+from notebookflow.engine.resending import resend
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
@@ -30,6 +32,8 @@ from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.stages import Stage
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from notebookflow.engine.flow import Flow
 
 ALL = sys.maxsize
@@ -157,10 +161,16 @@ class Run:
         return bool(self.runner.catch_up or self.runner.schedule.has_input or self.runner.schedule.is_over)
 
     def pause(self) -> None:
-        """Stop playing, once the tick under way is delivered and on disk."""
+        """Stop playing, once the tick under way is delivered and on disk, or is held where middleware waits."""
         self.runner.signal(Signal.PAUSE)
         if not self.runner.is_inside:
-            with self.runner.turn():
+            with self.runner.changed:
+                waits = self.runner.waits
+                self.runner.changed.wait_for(lambda: not waits.is_playing or waits.is_held or self.status != "paused")
+                if waits.is_held:
+                    self.runner.writer.sync()
+                    return
+            with self.runner.turn(only_looks=True):
                 if self.runner.is_open:
                     self.runner.flush()
                     self.runner.writer.sync()
@@ -171,7 +181,7 @@ class Run:
         if runner.is_inside:
             raise FlowError("A handler or sink cannot wait for its own run to be idle: it would be waiting for itself.")
         while runner.is_open:
-            if runner.status == Status.PAUSED and self._has_work():
+            if runner.status == Status.PAUSED and (self._has_work() or runner.waits.is_held):
                 self._advance(ALL)
             else:
                 with runner.changed:
@@ -198,6 +208,18 @@ class Run:
                 self.runner.prepare()
         self.runner.admissions.admit(Piece(name, valid, envelope))
 
+    def resend(self, errors: pd.DataFrame | None = None) -> int:
+        """Send again the inbox events behind these rows of `errors()`, or behind all of them, and say how many.
+
+        Each goes through the whole flow as a new event. One that has been sent again already is left out.
+        """
+        return resend(self, errors)
+
+    def middleware(self) -> list[Standing]:
+        """The `state()` of each piece of middleware on its stages, its effects and the routes that serve it."""
+        places = [*self.runner.topology.middleware.items(), *self.runner.waits.places.copy().items()]
+        return [standing for place, chain in places for standing in standings(place, chain)]
+
     def inbox_named(self, source: Any) -> str:
         """The name of an inbox that this run can admit to."""
         sources, name = self.runner.topology.sources, getattr(source, "name", source)
@@ -212,6 +234,9 @@ class Run:
     def state(self, stage: str) -> Any:
         """A copy of a stage's state: a dict when it is keyed, and for a join its catalog."""
         runner, name = self.runner, keeping_state(self.runner.topology, stage)
+        if runner.waits.is_held:
+            history = self.archive.history()
+            return refold(runner.topology, history, runner.max_rounds, history.origins)[name].state()
         with runner.turn():
             runner.prepare()
             if runner.is_state_stale:
@@ -227,10 +252,10 @@ class Run:
         Nothing is copied, so change and keep none of it. Where `state` would have to rebuild it, this gives None.
         """
         runner, name = self.runner, keeping_state(self.runner.topology, stage)
-        if runner.catch_up:
+        if runner.catch_up or runner.waits.is_held:
             yield None
             return
-        with runner.turn():
+        with runner.turn(only_looks=True):
             yield None if runner.is_state_stale else runner.machine.operators[name].peek(limit)
 
     def end_input(self) -> None:
@@ -333,6 +358,7 @@ class Run:
 
 def _stop(runner: Runner) -> None:
     runner.is_stopping = True
+    runner.notify()
     with runner.turn():
         runner.close(Signal.STOP)
 

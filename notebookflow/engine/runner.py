@@ -21,6 +21,7 @@ from notebookflow.engine.admission import Admissions
 from notebookflow.engine.batches import Failure, Refs
 from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.guarding import call_at, guarded, guards_reading
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused, default_batch
@@ -30,8 +31,10 @@ from notebookflow.engine.schedule import Schedule
 from notebookflow.engine.step import Step
 from notebookflow.engine.tick import Machine, Tick
 from notebookflow.engine.timers import Firing, Timers
+from notebookflow.engine.waiting import Waits
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
+from notebookflow.graph.middleware import WAITER, Interrupted, through
 from notebookflow.graph.stages import OnError, Sink
 from notebookflow.graph.topology import Topology
 
@@ -68,7 +71,7 @@ class Runner:
         self.deliverers = {
             name: BatchDeliverer(stage, writer, self._show, delivers, topology.codecs[name])
             if stage.destination
-            else Deliverer(stage, writer, self._show, delivers)
+            else Deliverer(guarded(stage, topology.middleware.get(name, ())), writer, self._show, delivers)
             for name, stage in topology.stages.items()
             if isinstance(stage, Sink)
         }
@@ -90,7 +93,19 @@ class Runner:
         self._turn = threading.Lock()
         self._next_in_line = threading.Lock()
         self._holder: int | None = None
+        self._is_guarded = False
         self._stopped_by: dict[str, Any] | None = None
+        self.waits = Waits(self.changed, lambda: self.is_stopping, lambda: self.status == Status.PAUSED)
+        self._gates = {
+            name: gate
+            for name in topology.sources
+            if (gate := [each for each in topology.middleware.get(name, ()) if not guards_reading(each)])
+        }
+        for name, feeder in self.schedule.feeders.items():
+            feeder.middleware = list(filter(guards_reading, topology.middleware.get(name, ())))
+            feeder.waiter = self.waits
+        for deliverer in self.batched:
+            deliverer.middleware = topology.middleware.get(deliverer.sink.name, ())
         self.set_policy(on_error)
 
     def set_policy(self, on_error: OnError) -> None:
@@ -124,22 +139,26 @@ class Runner:
             self.changed.notify_all()
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, only_looks: bool = False) -> Iterator[None]:
         """Sole use of the run. Queuing on a second lock keeps a playing thread from taking every turn."""
         if self.is_inside:
             raise FlowError("A handler or sink can send to its own run or pause it, but not step, stop or inspect it.")
-        with self._next_in_line:
+        with self.waits.wanted(not only_looks), self._next_in_line:
             self._turn.acquire()
+        token = WAITER.set(self.waits)
         try:
             self._holder = threading.get_ident()
             yield
         finally:
+            WAITER.reset(token)
+            self.waits.is_live = self.waits.is_playing = False
             self._holder = None
             self._turn.release()
             self.notify()
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
+        was_guarded, self._is_guarded = self._is_guarded, True
         try:
             yield
         except BaseException as error:
@@ -148,7 +167,10 @@ class Runner:
             self.is_state_stale = True
             with contextlib.suppress(OSError):  # The archive is then as a crash would leave it.
                 self.close(Signal.FAIL if is_failure else Signal.STOP)
-            raise
+            if was_guarded or not isinstance(error, Interrupted):  # Whoever asked for the stop expects no error.
+                raise
+        finally:
+            self._is_guarded = was_guarded
 
     def prepare(self) -> None:
         """Catch up, if that is still to do. The caller has the turn."""
@@ -175,7 +197,8 @@ class Runner:
         self.prepare()
         if not self.is_open:
             return None
-        wanted, status = limit, self.status
+        wanted, status, step = limit, self.status, None
+        self.waits.is_playing = status == Status.PLAYING
         limit, started = min(limit, self._pace.size), time.perf_counter()
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):
@@ -195,6 +218,8 @@ class Runner:
 
     def _tick(self, limit: int, by_clock: bool) -> Step | None:
         replayed = self.schedule.is_replaying
+        self.waits.is_live = not replayed
+        limit = 1 if self._gates and not replayed else limit
         firing = self.timers.take() if by_clock and not replayed and not self.schedule.is_over else None
         intake = firing or self.schedule.next(limit)
         if intake is None:
@@ -217,6 +242,7 @@ class Runner:
         else:
             if not replayed and any(len(piece.events) for piece in intake):
                 self._open([each for each in self.batched if not each.is_open])  # A fork has gone live.
+            self._pass_gates(intake)
             tick = self.machine.take([(piece.source, piece.events) for piece in intake if len(piece.events)])
             record = self._record_sources(intake, tick, recording)
             step.events = tick.limit - tick.first
@@ -230,6 +256,12 @@ class Runner:
         if tick.stop:
             raise self._stop(*tick.stop)
         return step
+
+    def _pass_gates(self, pieces: list[Piece]) -> None:
+        for piece in pieces if self._gates else ():
+            if gate := self._gates.get(piece.source):
+                for event in piece.events.decode():
+                    through(gate, call_at(piece.source, (event,)), lambda: None)
 
     def _record_sources(self, pieces: list[Piece], tick: Tick, recording: Recording) -> dict[str, Any]:
         inputs: list[list[Any]] = []
@@ -312,7 +344,8 @@ class Runner:
         errors, stopped_by = [], self._stopped_by
         for deliverer in self.batched:
             name = deliverer.sink.name
-            with contextlib.suppress(Exception):  # Rows are queued only after an earlier error; a resume has the rest.
+            # Rows are queued only after an earlier error; a resume has the rest.
+            with contextlib.suppress(Exception, Interrupted):
                 self._settle(name, deliverer.flush(), Step(self.topology))
             self._stopped_by = stopped_by
             try:
@@ -352,6 +385,10 @@ class Runner:
             return
         if self.batched and not self.is_state_stale:
             self.flush()
+            if not self.is_open:  # A stop cut short a wait of the flush.
+                return
+        self.is_stopping = True  # Nothing is left waiting on middleware.
+        self.notify()
         status = after(self.status, signal)
         if unclosed := self._close_destinations(status):
             status, self.failure = Status.FAILED, unclosed

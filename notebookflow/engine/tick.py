@@ -17,6 +17,7 @@ import numpy as np
 from notebookflow.engine.aggregating import Aggregating
 from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
 from notebookflow.engine.folding import Folding
+from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.joining import Joining
 from notebookflow.engine.merging import Merging
 from notebookflow.engine.sessions import Sessions
@@ -58,13 +59,20 @@ def fold_for(topology: Topology, name: str, window: Window | None = None) -> Ope
     assert isinstance(stage, Stateful)
     if isinstance(stage, Aggregate):
         return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), window)
+    stage = guarded(stage, topology.middleware.get(name, ()))
     return Folding(stage, topology.codecs[name], topology.definitions.current, window)
 
 
 def operator_for(topology: Topology, name: str) -> Operator:
+    return gated(_operator_for(topology, name), topology.stages[name], topology.middleware.get(name, ()))
+
+
+def _operator_for(topology: Topology, name: str) -> Operator:
     stage, codec = topology.stages[name], topology.codecs[name]
     if stage.is_placeholder:
         return Placeholder()
+    if isinstance(stage, Transform | Join) and not isinstance(stage, Merge):
+        stage = guarded(stage, topology.middleware.get(name, ()))
     if isinstance(stage, Vectorized):
         from notebookflow.engine.vectorizing import Vectorizing  # It loads pandas.
 

@@ -29,6 +29,7 @@ class Interrupted(BaseException):
 
 class Waiter(Protocol):
     is_live: bool  # Handlers are being called on new input, not on recorded input.
+    places: dict[str, tuple[Middleware, ...]]
 
     def wait(self, seconds: float) -> None: ...
 
@@ -140,7 +141,9 @@ def wrap(function: Callable[..., Any], middleware: MiddlewareLike, place: str) -
         return function
 
     def parts(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Call, Proceed]:
-        return Call(place, arguments, keywords, waiter=WAITER.get()), lambda: function(*arguments, **keywords)
+        if waiter := WAITER.get():
+            waiter.places[place] = chain
+        return Call(place, arguments, keywords, waiter=waiter), lambda: function(*arguments, **keywords)
 
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         return through(chain, *parts(arguments, keywords))

@@ -13,6 +13,7 @@ from notebookflow.events.codec import Codec, codec_for
 from notebookflow.events.schema import describe, event_type, first_difference, shape
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.definitions import Definitions
+from notebookflow.graph.middleware import Middleware
 from notebookflow.graph.paths import CATALOG, FEEDBACK, Link
 from notebookflow.graph.stages import Join, Sink, Source, Stage
 
@@ -49,6 +50,7 @@ class Topology:
     def __init__(self, stages: dict[str, Stage], links: Sequence[Link]) -> None:
         self.declared = stages
         self.links = links
+        self.middleware: dict[str, tuple[Middleware, ...]] = {}  # Of the stages that have any, once a run is made.
         self.definitions = Definitions(stages.values())
         implied = [Link(each.catalog.name, each.name, CATALOG) for each in stages.values() if isinstance(each, Join)]
         # `catalog >> join` only says again what the join's own declaration does.

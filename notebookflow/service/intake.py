@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,11 +17,12 @@ from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.requests import Request
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
-from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput, Problem
+from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput, Problem, RateLimited, TryLater
 from notebookflow.graph.feeds import Inbox
+from notebookflow.graph.middleware import Call, through_async
 from notebookflow.service import bodies
 from notebookflow.service.admitter import Admitter
-from notebookflow.service.answers import Answer, Refusal, acknowledgement, outcome, unavailable
+from notebookflow.service.answers import Answer, Refusal, acknowledgement, outcome, retry_after, unavailable
 from notebookflow.service.guard import Headers, check_content
 from notebookflow.service.metrics import Metrics
 from notebookflow.service.routes import Route
@@ -102,7 +104,7 @@ class Intake:
         body = await bodies.read(receive, headers.get(b"content-length", b""), self._limits)
         is_quick = len(body) <= INLINE_BYTES_MAX and not self._route.is_webhook
         found = validate(body) if is_quick else await asyncio.to_thread(validate, body)
-        request = await self._admit(found, key)
+        request = await (self._admit_guarded if self._route.middleware else self._admit)(found, key)
         if request and not request.repeated:
             self._metrics.admitted(request.source, request.admitted or 0, time.perf_counter() - started)
         if found.problems:
@@ -111,6 +113,24 @@ class Intake:
         else:
             answer = acknowledgement(len(found.objects))
         return answer._replace(headers=[(b"idempotent-replayed", b"true")]) if request and request.repeated else answer
+
+    async def _admit_guarded(self, found: Submission, key: str | None) -> Request | None:
+        source, admitted = self._route.source, list[Request | None]()
+
+        async def admit() -> None:
+            if not admitted:  # However often middleware proceeds, the events go in once.
+                admitted.append(await self._admit(found, key))
+
+        call = Call(source, tuple(found.objects), events=len(found.objects), may_wait=False)
+        try:
+            await through_async(self._route.middleware, call, admit)
+        except Exception as error:
+            if not admitted:
+                raise _middleware_refusal(source, error) from None
+            log.error("Middleware for %r raised %s after the events were admitted.", source, type(error).__name__)
+        if not admitted:
+            raise Refusal(403, "middleware", "The route's middleware did not admit the events.")
+        return admitted[0]
 
     async def _admit(self, found: Submission, key: str | None) -> Request | None:
         """Admit what is valid and can be stored. A provider reads only the status, so a webhook's is all or none."""
@@ -152,6 +172,18 @@ class Intake:
             return unavailable("closed", str(error))
         log.error("Events for %r could not be admitted: %r", source, error)
         return Refusal(500, "internal", "The events were not acknowledged. The service's log has the cause.")
+
+
+def _middleware_refusal(source: str, error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if not isinstance(error, TryLater):
+        log.error("Middleware for %r raised %s.", source, type(error).__name__)
+        return Refusal(500, "internal", "The route's middleware failed, so nothing was admitted.")
+    if math.isinf(error.retry_after):
+        return Refusal(413, "too_large", f"{error} Send smaller batches.")
+    status, reason = (429, "rate_limited") if isinstance(error, RateLimited) else (503, "circuit_open")
+    return Refusal(status, reason, str(error), headers=retry_after(max(1, math.ceil(error.retry_after))))
 
 
 def _idempotency_key(headers: Headers) -> str | None:

@@ -78,6 +78,7 @@ class _RunCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._stages()
+        yield from self._middleware()
         status = GaugeMetricFamily("notebookflow_status", "1 for the run's status.", labels=["status"])
         now = self._run.status
         for each in map(str, Status):
@@ -88,6 +89,18 @@ class _RunCollector(Collector):
         for lane in writer.lanes.values():
             files |= lane.files()
         yield GaugeMetricFamily("notebookflow_journal_bytes", "Size of journals and commit logs.", sum(files.values()))
+
+    def _middleware(self) -> list[Metric]:
+        labels = ["place", "middleware", "name"]
+        numbers = GaugeMetricFamily("notebookflow_middleware", "The numbers in middleware's state.", labels=labels)
+        words = GaugeMetricFamily("notebookflow_middleware_state", "1 for each word in it.", labels=[*labels, "value"])
+        for place, middleware, state in self._run.middleware():
+            for name, value in state.items():
+                if isinstance(value, int | float):
+                    numbers.add_metric([place, middleware, str(name)], value)
+                else:
+                    words.add_metric([place, middleware, str(name), str(value)], 1)
+        return [family for family in (numbers, words) if family.samples]
 
     def _stages(self) -> list[Metric]:
         events = CounterMetricFamily("notebookflow_events", "Events emitted, or delivered by a sink.", labels=["stage"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from notebookflow.engine.run import Run
 from notebookflow.errors import WiringError
+from notebookflow.graph.middleware import Middleware, MiddlewareLike, as_middleware
 from notebookflow.graph.stages import Stage
 
 Verify = Callable[[bytes, Mapping[str, str]], bool]
@@ -22,12 +23,24 @@ class Route:
     is_webhook: bool = False
     verify: Verify | None = None
     decode: Decode | None = None
+    middleware: tuple[Middleware, ...] = ()
 
 
 Routes = Mapping[str, str | Stage | Route]
 
 
-def webhook(source: str | Stage, verify: Verify | None = None, decode: Decode | None = None) -> Route:
+def route(source: str | Stage, *, middleware: MiddlewareLike = None) -> Route:
+    """A route to an inbox, with middleware around each admission. A rate limit answers 429."""
+    return Route(source.name if isinstance(source, Stage) else source, middleware=as_middleware(middleware))
+
+
+def webhook(
+    source: str | Stage,
+    verify: Verify | None = None,
+    decode: Decode | None = None,
+    *,
+    middleware: MiddlewareLike = None,
+) -> Route:
     """A route that takes a provider's own JSON, posted to the path itself.
 
     `verify(body, headers)` sees the raw bytes before anything parses them, and must return True. It stands in for the
@@ -39,7 +52,7 @@ def webhook(source: str | Stage, verify: Verify | None = None, decode: Decode | 
     for name, function in (("verify", verify), ("decode", decode)):
         if function is not None and (not callable(function) or inspect.iscoroutinefunction(function)):
             raise WiringError(f"A webhook's {name}= takes a plain function, not a {type(function).__name__}.")
-    return Route(source.name if isinstance(source, Stage) else source, True, verify, decode)
+    return Route(source.name if isinstance(source, Stage) else source, True, verify, decode, as_middleware(middleware))
 
 
 def resolve(run: Run, routes: Routes) -> dict[str, Route]:
@@ -56,4 +69,5 @@ def resolve(run: Run, routes: Routes) -> dict[str, Route]:
             raise WiringError(f"The path {path!r} has two routes.")
         name = run.inbox_named(target.source if isinstance(target, Route) else target)
         found[path.rstrip("/")] = target if isinstance(target, Route) else Route(name)
+    run.runner.waits.places |= {path or "/": each.middleware for path, each in found.items() if each.middleware}
     return found

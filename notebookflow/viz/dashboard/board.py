@@ -134,7 +134,7 @@ class Dashboard(Panel):
         if fatal := history.manifest.get("failure"):
             counts = [row._replace(failed=max(row.failed, row.stage == fatal["stage"])) for row in counts]
         self.graph.value = views.themed(views.picture(history.manifest, counts, rates, lit))
-        self.counts.value = views.counts_table(counts, rates, lit)
+        self.counts.value = views.counts_table(counts, rates, lit) + views.middleware_table(run.middleware())
         self.plot.value = views.throughput([sample[stage] for sample in self._rates.samples])
         if self._events_shown != chosen:
             self.events.value = views.latest_events(history, chosen)

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from notebookflow.archive import losses
 from notebookflow.archive.history import History
 from notebookflow.archive.summary import StageCounts
+from notebookflow.engine.guarding import Standing
 from notebookflow.errors import HandlerError
 from notebookflow.events.records import is_record
 from notebookflow.viz.dashboard.refreshing import SAMPLES_MAX
@@ -85,6 +86,14 @@ def counts_table(counts: list[StageCounts], rates: Mapping[str, float], lit: Col
         rows.append(cells)
     titles = ("stage", "in", "out", "rate", "pending", "dropped", "failed")
     return grid(titles, rows)
+
+
+def middleware_table(standings: list[Standing]) -> str:
+    rows = []
+    for place, name, state in standings:
+        look = "nf-problem" if state.get("circuit", "closed") != "closed" else ""
+        rows.append([cell(place), cell(name), cell(" · ".join(f"{k} {v}" for k, v in state.items()), look=look)])
+    return grid(("place", "middleware", "state"), rows) if rows else ""
 
 
 def _fields_of(value: Any) -> Mapping[str, Any] | None:

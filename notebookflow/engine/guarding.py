@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from notebookflow.engine.batches import Inputs, Operator, Outcome
+from notebookflow.engine.batches import EDGE, Inputs, Operator, Outcome
 from notebookflow.events.records import copy_value
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.merges import Merge
@@ -99,7 +99,9 @@ def gated(operator: Operator, stage: Stage, chain: Chain) -> Operator:
         advance: Callable[[Inputs], list[Outcome]] = operator.advance
 
         def gated_advance(inputs: Inputs) -> list[Outcome]:
-            through(chain, call_at(stage.name, (), len(inputs)), lambda: None)
+            # A merge's first edge is its catalog.
+            if count := int((inputs.refs[EDGE] > 0).sum()) if isinstance(stage, Merge) else len(inputs):
+                through(chain, call_at(stage.name, (), count), lambda: None)
             return advance(inputs)
 
         vars(operator)["advance"] = gated_advance

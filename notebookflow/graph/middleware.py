@@ -79,7 +79,8 @@ def as_middleware(value: MiddlewareLike) -> tuple[Middleware, ...]:
     for each in found:
         try:
             inspect.signature(each).bind(None, None)
-            fits = not (isinstance(each, type) or _is_async(each))
+            is_uncalled = inspect.isfunction(each) and each.__module__ == "notebookflow.graph.resilience"
+            fits = not (is_uncalled or isinstance(each, type) or _is_async(each))
         except (TypeError, ValueError):
             fits = False
         if not fits:

@@ -115,6 +115,8 @@ class _Pages(Reader):
 
     def _query(self, count: int) -> sa.Select[Any]:
         order = list(map(self._column, self._ordering))
+        if self._feed.database.dialect == "sqlite":  # Under NOCASE, values that differ here would be tied there.
+            order[0] = order[0].collate("BINARY")
         query = sa.select(*(self._column(name).label(None) for name in self._names)).select_from(self._feed.rows)
         query = query.order_by(*order).limit(count)
         if not self._at:
@@ -131,18 +133,29 @@ class _Pages(Reader):
             self._stopping.wait(min(wait, WAIT_SECONDS_MAX))
             return Chunk([])
         limit = min(limit, PAGE_ROWS_MAX)
-        with self._feed.database.transaction() as connection:
-            page = connection.execute(self._query(limit + len(self._seen)))
-            rows = self._fresh([dict(zip(self._names, row, strict=True)) for row in page.all()], limit)
-            if not rows:
+        page = self._page(limit + len(self._seen))
+        if not self._key and self._seen:
+            self._refuse_unsteady(page)
+        if not (rows := self._fresh(page, limit)):
+            with self._feed.database.transaction() as connection:
                 self._refuse_nulls(connection)
-        if not rows:
             self._due = time.monotonic() + (self._feed.pause or 0)
             return Chunk([]) if self._feed.live else None
         cursor, at = self._feed.cursor, _EXACT.encode([self._at], Notes())[0].as_py()
         position = {"by": [cursor, *self._key], "at": at, "seen": self._seen, "passed": self._passed}
         items = list(map(self._parsed, rows)) if self._json else rows
         return Chunk(items, position, place=lambda row: f"{self._feed.label}, where {cursor} is {rows[row][cursor]}")
+
+    def _page(self, count: int) -> list[dict[str, Any]]:
+        with self._feed.database.transaction() as connection:
+            return [dict(zip(self._names, row, strict=True)) for row in connection.execute(self._query(count)).all()]
+
+    def _refuse_unsteady(self, page: Sequence[dict[str, Any]]) -> None:
+        """Known only by all its values, a row with a column such as `now()` would be new at every reading."""
+        cursor = self._feed.cursor
+        tied = [self._digest(row) for row in page if row[cursor] == self._at[0]]
+        if tied and set(tied).isdisjoint(self._seen) and set(tied).isdisjoint(map(self._digest, self._page(len(tied)))):
+            raise InvalidInput(f"The rows of {self._feed.label} differ at each reading. Say which is which with key=.")
 
     def _fresh(self, page: Sequence[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
         """Up to `limit` rows that have not been given. The position moves past them."""

@@ -160,7 +160,7 @@ class _Rows(Outlet):
     def _commit(self, rows: list[Row], first: int) -> None:
         target, names, cursors = self._target, list(self._declared), self._cursors
         table = sa.table(target.table, *map(sa.column, names), schema=target.schema)
-        insert = _UPSERTS[self._database.dialect](table) if target.key else table.insert()
+        insert: Any = _UPSERTS[self._database.dialect](table) if target.key else table.insert()
         if target.key and (rest := {name: insert.excluded[name] for name in names if name not in target.key}):
             insert = insert.on_conflict_do_update(index_elements=list(map(table.c.get, target.key)), set_=rest)
         elif target.key:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from notebookflow.errors import CircuitOpen, FlowError, RateLimited, WiringError
 from notebookflow.graph.durations import Duration, seconds
@@ -87,6 +87,11 @@ def asked_delay(error: BaseException | None) -> float:
     return delay if delay > 0 else 0.0
 
 
+class _Attempt(NamedTuple):
+    result: Any
+    error: Exception | None
+
+
 class Retry(Policy):
     name = "retry"
 
@@ -114,19 +119,28 @@ class Retry(Policy):
 
         def delay(state: tenacity.RetryCallState) -> float:
             most = min(self._backoff * 2.0 ** min(state.attempt_number - 1, 64), self._max_wait)
-            asked = asked_delay(state.outcome.exception() if state.outcome else None)
+            asked = asked_delay(state.outcome.result().error if state.outcome else None)
             return min(max(asked, self._jitter.uniform(most / 2, most)), self._max_wait)
 
+        def attempt() -> _Attempt:
+            try:
+                return _Attempt(proceed(), None)
+            except Exception as error:
+                return _Attempt(None, error)
+
         count("calls")
-        return tenacity.Retrying(
+        outcome = tenacity.Retrying(
             sleep=call.wait,
             stop=tenacity.stop_after_attempt(self._attempts),
             wait=delay,
-            retry=tenacity.retry_if_exception(self._matches),
+            retry=tenacity.retry_if_result(lambda outcome: outcome.error is not None and self._matches(outcome.error)),
             before_sleep=lambda _: count("retries"),
             after=lambda state: count("exhausted") if state.attempt_number == self._attempts else None,
-            reraise=True,
-        )(proceed)
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )(attempt)
+        if outcome.error is not None:
+            raise outcome.error  # From here, so that the user's frames, and not tenacity's, lead the traceback.
+        return outcome.result
 
 
 class CircuitBreaker(Policy):

@@ -73,6 +73,16 @@ def test_a_generator_is_retried_whole_by_the_flows_middleware(tmp_path, clock):
     assert column(archive, "twice") == [0, 0, 1, -1, 2, -2]
 
 
+def test_the_users_frames_lead_the_traceback(tmp_path, clock):
+    @nf.transform(middleware=nf.retry())
+    def broken(event: N) -> N:
+        raise OSError("down")
+
+    with pytest.raises(nf.HandlerError) as raised:
+        nf.Flow("f", numbers() >> broken, journals=tmp_path).run()
+    assert "in broken" in raised.value.traceback.splitlines()[1]
+
+
 def same(event: N) -> N:
     return event
 

@@ -59,13 +59,17 @@ def test_a_breaker_opens_tries_once_and_closes():
     breaker.clock = clock
     function = breaker(failing(*[OSError()] * 3))
     for circuit in ("closed", "open"):
-        pytest.raises(OSError, function)
+        with pytest.raises(OSError):
+            function()
         assert breaker.state()["circuit"] == circuit
     clock.wait(4)
-    assert pytest.raises(nf.CircuitOpen, function).value.retry_after == 6
+    with pytest.raises(nf.CircuitOpen) as raised:
+        function()
+    assert raised.value.retry_after == 6
     clock.wait(6)
     assert breaker.state()["circuit"] == "half-open"
-    pytest.raises(OSError, function)
+    with pytest.raises(OSError):
+        function()
     assert nf.retry()(nf.Call("f", waiter=clock), function) == "done"
     assert (clock.now, breaker.state()) == (20, {"circuit": "closed", "failures": 0, "opened": 2})
 

@@ -73,7 +73,8 @@ class Dashboard(Panel):
         self._lay_out()
 
         self.on_close.enter_context(run.observed(self._watcher))
-        self._refresh()
+        if self._refresh():  # A tick that is waiting on middleware sends no news.
+            self._refreshers[0].wake()
         self._refreshers[1].wake()
 
     def _lay_out(self) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
+from notebookflow.connectors.file_sinks import EXTRA_COLUMN
 from notebookflow.connectors.sql_database import Database
 from notebookflow.connectors.sql_values import is_nested
 from notebookflow.errors import InvalidInput, ResumeError, WiringError
@@ -91,6 +92,7 @@ class _Pages(Reader):
         else:
             fields = context.validator.codec.schemas[0]["fields"]
             self._json = {name for name in self._names if name in fields and is_nested(fields[name])}
+            self._json |= {EXTRA_COLUMN}.intersection(self._names)
         self._ordering = [feed.cursor, *(name for name in self._key or self._names if name != feed.cursor)]
         self._at: list[Any] = []  # The last row's cursor value, and then its key.
         self._seen: list[str] = []  # Digests of rows given at that value, and not behind `_passed`.
@@ -193,6 +195,8 @@ class _Pages(Reader):
             if isinstance(row[name], str):
                 with suppress(ValueError):  # Validation then names the row and the field.
                     row[name] = self._validator.parse_json(row[name])
+        if isinstance(row.get(EXTRA_COLUMN, ()), dict | None):
+            return (row.pop(EXTRA_COLUMN) or {}) | row
         return row
 
     def stop(self) -> bool:

@@ -102,7 +102,8 @@ def test_null_and_unknown_cursors_are_refused(url):
 
 
 def test_rows_that_differ_at_each_reading_need_a_key(url):
-    query = "select 1 as id, cast(random() as text) as text"
+    saving(url, samples([1])).run()
+    query = "select id, cast(random() as text) as text from t"
     with pytest.raises(nf.FlowError, match="key="):
         reading(url, what=query, cursor="id").run()
     assert len(reading(url, what=query, cursor="id", key="id").run().frame("fed")) == 1
@@ -154,6 +155,15 @@ def test_values_come_back_exactly_under_any_table_name(url):
     for before, after in zip(events, found, strict=True):
         assert after.aware == before.aware
         assert repr(after.model_copy(update={"aware": before.aware})) == repr(before)
+
+
+def test_extra_fields_come_back(url):
+    class Loose(BaseModel, extra="allow"):
+        id: int
+
+    saving(url, events := [Loose(id=1, colour="red"), Loose(id=2)]).run()
+    with reading(url, Loose, cursor="id").start() as run:
+        assert run.step(2)["fed"] == events
 
 
 def test_the_last_row_of_a_key_wins(url):

@@ -22,6 +22,8 @@ _spent: weakref.WeakSet[Any] = weakref.WeakSet()  # Generators that have fed a r
 
 
 def as_feed(source: str, feed: Any, live: bool) -> Feed | Inbox | None:
+    if isinstance(feed, Feed) and live and not feed.live:
+        raise WiringError(f"{source!r} is declared live, but its connector reads to an end. Ask the connector to poll.")
     if feed is None or isinstance(feed, Feed | Inbox):
         return feed
     if isinstance(feed, str | bytes | os.PathLike | Mapping) or is_record(type(feed)) or isinstance(feed, type):

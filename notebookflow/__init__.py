@@ -7,18 +7,21 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from notebookflow.archive.archive import Archive
+from notebookflow.engine.effects import idempotency_key, note, now, random, uuid
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.run import Run
 from notebookflow.engine.step import Step
 from notebookflow.errors import (
     ArchiveError,
+    CallLimitReached,
     CapacityExceeded,
     CircuitOpen,
     FlowError,
     FlowWarning,
     HandlerError,
     InvalidInput,
+    MissingEffect,
     OutputExists,
     RateLimited,
     ResumeError,
@@ -26,6 +29,7 @@ from notebookflow.errors import (
 )
 from notebookflow.graph.aggregates import aggregate
 from notebookflow.graph.declare import console, join, sink, source, stateful, to_destination, transform
+from notebookflow.graph.effects import effect
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected, inbox
 from notebookflow.graph.merges import merge
 from notebookflow.graph.middleware import Call, Middleware
@@ -84,6 +88,7 @@ __all__ = [
     "Archive",
     "ArchiveError",
     "Call",
+    "CallLimitReached",
     "CapacityExceeded",
     "Chunk",
     "CircuitOpen",
@@ -99,6 +104,7 @@ __all__ = [
     "HandlerError",
     "InvalidInput",
     "Middleware",
+    "MissingEffect",
     "Observer",
     "Outlet",
     "OutputExists",
@@ -122,15 +128,20 @@ __all__ = [
     "console",
     "dashboard",
     "draw",
+    "effect",
     "every",
     "explore",
+    "idempotency_key",
     "inbox",
     "join",
     "latest",
     "main",
     "merge",
     "model",
+    "note",
+    "now",
     "on_eof",
+    "random",
     "rate_limit",
     "read_csv",
     "read_jsonl",
@@ -153,6 +164,7 @@ __all__ = [
     "top_n",
     "transform",
     "tumbling",
+    "uuid",
     "vectorized",
     "webhook",
     "within",

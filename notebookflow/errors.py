@@ -47,6 +47,14 @@ class CapacityExceeded(FlowError):
     """An inbox is full, and nothing was admitted."""
 
 
+class MissingEffect(FlowError):
+    """A replay met a call of an effect that the archive has no record of."""
+
+
+class CallLimitReached(FlowError):
+    """An effect has been called `max_calls` times in this run, which stops here and can be resumed."""
+
+
 class ArchiveError(FlowError):
     """An archive is missing, damaged, or of a format that this release cannot read."""
 

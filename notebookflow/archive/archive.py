@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from notebookflow.archive import lineage, lock, losses
+from notebookflow.archive import effects, lineage, lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
 from notebookflow.archive.export import export
 from notebookflow.archive.history import History
 from notebookflow.archive.manifest import Manifest, read_manifest
-from notebookflow.archive.reader import Selection, StageReader
+from notebookflow.archive.reader import Selection, StageReader, unknown
 from notebookflow.archive.summary import EdgeCounts, StageCounts, count_lines, edge_counts, history_counts, plural
 from notebookflow.archive.tables import stage_fields
 from notebookflow.archive.writer import digest
@@ -53,7 +53,11 @@ class Archive:
     @property
     def digest(self) -> str:
         """A SHA-256 over every committed byte. It identifies bytes, not results: use `diff` to compare runs."""
-        return digest(self.history().tips)
+        with self._reading:
+            history = self.history()
+            if history.manifest["status"] == "running":
+                history.check_effects()
+            return digest(history.tips)
 
     def history(self) -> History:
         """The commits so far."""
@@ -69,6 +73,7 @@ class Archive:
     def check_integrity(self) -> None:
         """Verify every committed byte, raising `ArchiveError` with the file and offset of the first fault."""
         history = History(self.path, self.manifest)
+        history.check_effects()
         history.check_lengths(exact=history.manifest["status"] != "running")
         for journal in history.journals.values():
             journal.check()
@@ -102,6 +107,17 @@ class Archive:
 
         with self._reading:
             return records_frame(losses.Failure, losses.failures(self.history()))
+
+    def effects(self, stage: str | None = None) -> pd.DataFrame:
+        """Every call of an effect, by origin: its arguments, result or error, attempts, seconds, and if it was reused."""
+        from notebookflow.archive.frames import records_frame
+
+        manifest = self.manifest
+        order = {name: place for place, name in enumerate(manifest["stages"])}
+        if stage is not None and stage not in order:
+            raise unknown("This run", "stage", stage, order)
+        calls = [call for call in effects.calls(self.path, manifest) if stage in (None, call.stage)]
+        return records_frame(effects.Call, sorted(calls, key=lambda call: (call.origin, order.get(call.stage, 0))))
 
     def dropped(self, stage: str | None = None) -> pd.DataFrame:
         """Every event that a stage dropped, with the `reason`. It is row `seq` of the stage `upstream`."""

@@ -19,7 +19,7 @@ from notebookflow.archive.reader import StageReader, unknown
 from notebookflow.archive.summary import plural
 from notebookflow.events.columns import TYPE
 
-WHOLE_EVENT, WHOLE_STAGE = "(event)", "(stage)"
+WHOLE_EVENT, WHOLE_STAGE, UNRECORDED_CALL = "(event)", "(stage)", "(effect)"
 
 
 class Absent(Enum):

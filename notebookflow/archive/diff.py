@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from notebookflow.archive.comparison import WHOLE_EVENT, WHOLE_STAGE, Difference
+from notebookflow.archive.comparison import UNRECORDED_CALL, WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.summary import plural
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ def describe(difference: Difference) -> str:
     change, value = ("added", after) if before is None else ("removed", before)
     if field == WHOLE_STAGE:
         return f"stage {change}, with {value}"
+    if field == UNRECORDED_CALL:
+        return f"call not recorded: {_short(value)}"
     if field == WHOLE_EVENT:
         return f"seq {seq} {change}: {_short(value)}"
     return f"seq {seq}, {field}: {_short(before)} -> {_short(after)}"

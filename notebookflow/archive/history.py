@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from notebookflow.archive import commitlog, cursors
+from notebookflow.archive import commitlog, cursors, effects
 from notebookflow.archive.commitlog import FIRST_HEAD, Entry, Record, damaged
 from notebookflow.archive.journal import Journal, checksum
-from notebookflow.archive.layout import ADMISSIONS, LANES, log_file, read_bytes
+from notebookflow.archive.layout import ADMISSIONS, EFFECTS, LANES, log_file, read_bytes
 from notebookflow.archive.manifest import Manifest
 from notebookflow.errors import ArchiveError
 
@@ -75,6 +75,11 @@ class History:
         marks = cursors.read(self.folder, manifest)
         for lane, tip in self.tips.items():
             sealed = Tip(**manifest["sealed"].get(lane, {}))
+            if lane == EFFECTS:  # It has a record for each call, so the manifest's word is taken for it.
+                self.tips[lane] = sealed
+                names = (log_file(lane, segment) for segment in range(sealed.segment + bool(sealed.length)))
+                self._log_lengths |= {name: manifest.get("files", {}).get(name, 0) for name in names}
+                continue
             while self._follow(lane, tip, sealed):
                 tip.segment, tip.length = tip.segment + 1, 0
         for sink, mark in [*manifest.get("delivered", {}).items(), *marks.items()]:
@@ -82,6 +87,12 @@ class History:
         if "ended" in manifest:  # A destination may have turned out to hold less than was once recorded.
             for sink in manifest.get("destinations", {}).keys() & manifest.get("delivered", {}).keys():
                 self.delivered[sink] = min(self.delivered[sink], manifest["delivered"][sink])
+
+    def check_effects(self) -> None:
+        """Read the effects lane through, so that `tips` and `files` cover the records that no manifest has sealed."""
+        for _, segment, _, end, head in effects.lines(self.folder, self.manifest):
+            self.tips[EFFECTS] = Tip(segment, end, head)
+            self._log_lengths[log_file(EFFECTS, segment)] = end
 
     def _follow(self, lane: str, tip: Tip, sealed: Tip) -> bool:
         """Take in the rest of the tip's segment, and say whether another follows."""

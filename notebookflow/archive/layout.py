@@ -17,8 +17,8 @@ CURSORS = "deliveries.cursor"
 RUNS = "flows"
 
 # Each lane is a commit log with journals of its own, so that a sync of one never waits for another.
-COMMITS, ADMISSIONS = "commits", "admissions"
-LANES = (COMMITS, ADMISSIONS)  # In reading order: a commit refers only to admissions made before it.
+COMMITS, ADMISSIONS, EFFECTS = "commits", "admissions", "effects"
+LANES = (COMMITS, ADMISSIONS, EFFECTS)  # In reading order: a commit rests only on what the others had before it.
 
 # The side journals of a stage. A journal's id is the stage's name, or `side(stage, table)`.
 DROPPED, ERRORS, FOLDED, REPEATS, RECEIPTS = "dropped", "errors", "folded", "repeats", "receipts"

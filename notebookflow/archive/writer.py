@@ -45,6 +45,7 @@ def seal(tips: Mapping[str, Tip], files: dict[str, int]) -> Manifest:
 
 def trim(history: History) -> None:
     """Cut every file back to its last commit. Only the holder of the lock may."""
+    history.check_effects()
     history.check_lengths(exact=False)
     files, earlier = history.files(), history.manifest.get("files", {})
     for path in history.folder.iterdir():
@@ -170,7 +171,7 @@ class Writer:
         try:
             try:
                 self._record_deliveries()
-                for lane in self.lanes.values():
+                for lane in reversed(self.lanes.values()):
                     lane.finish()
                 files = {name: length for lane in self.lanes.values() for name, length in lane.files().items()}
                 sealed = seal(

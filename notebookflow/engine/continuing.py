@@ -18,6 +18,7 @@ from notebookflow.engine.batches import ORIGIN, OWN
 from notebookflow.engine.comparing import refusal
 from notebookflow.engine.delivering import Deliverer
 from notebookflow.engine.feeding import End, Piece
+from notebookflow.engine.recall import Recall
 from notebookflow.engine.refolding import refold, stored_lineage
 from notebookflow.engine.runner import CONSOLE_LINES_MAX, Runner
 from notebookflow.engine.script import Script, consumed_before, origins_upto
@@ -69,6 +70,7 @@ def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_l
 
 def replay(runner: Runner, history: History) -> None:
     runner.schedule.script = Script(runner.topology, history, 0, runner.replayed_origins)
+    runner.ledger.past = Recall(history, lends=runner.writer.manifest["replay"]["call_effects"])
     runner.schedule.leave_out(set(runner.topology.sources))
 
 
@@ -156,11 +158,13 @@ def catch_up(runner: Runner) -> None:
     history = History(writer.folder, writer.manifest)
     runner.machine.operators |= refold(topology, history, runner.max_rounds, history.origins, runner.check_stop)
     runner.set_policy(runner.on_error)
+    runner.ledger.restore(history)
     taken, ended = history.consumed, set(history.ended)
     fork = writer.manifest.get("fork", {})
     if (fork and "resume" not in writer.manifest) or history.origins < runner.replayed_origins:
         parent = Archive(fork["path"]).history()
         schedule.script = Script(topology, parent, history.origins, runner.replayed_origins, has_live_rows=True)
+        runner.ledger.past = Recall(parent, lends=True)
         taken = consumed_before(parent, runner.replayed_origins)
         ended |= {span.stage for span in schedule.script.spans if span.kind == END}
         _copy_admissions(runner, parent, history, None if fork["upto"] is None else taken)

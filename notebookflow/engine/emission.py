@@ -7,6 +7,7 @@ reference count shows a second holder. A new flat event, which is nearly every o
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, compress, repeat
 from operator import is_not
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
+from notebookflow.engine.crew import Crew
+from notebookflow.engine.sites import Site, here
 from notebookflow.events.codec import Codec, Events, Indices
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import Returns
@@ -69,16 +72,53 @@ class Emitter:
         return listed
 
     def call(
-        self, function: Callable[..., Any], columns: list[list[Any]], keep_going: bool
+        self, function: Callable[..., Any], columns: list[list[Any]], keep_going: bool, may_spread: bool = False
     ) -> tuple[list[Any], Errors]:
         """One result for each row of arguments; None where it failed, or was not reached."""
-        events, alone = columns[0], self.result_alone
+        site, pending, count = here(), iter(columns[0]), len(columns[0])
         results: list[Any] = []
         errors: Errors = {}
-        append, calls = results.append, map(function, *columns)
+
+        def work(index: int) -> Any:
+            result = function(*(column[index] for column in columns))
+            return result if result is None or self.result_alone == sys.maxsize else self.copy(result)
+
+        def spread(size: int) -> Crew:
+            deque(pending, maxlen=0)  # The loop in `_in_turn` then ends with the handler that it is in.
+            return Crew(site, work, range(len(results) + 1, count), size, keep_going)
+
+        site.follow(results.__len__)
+        site.spread = spread if may_spread else None
+        try:
+            self._in_turn(site, map(function, pending, *columns[1:]), work, columns[0], results, errors, keep_going)
+            if site.crew and len(results) < count:
+                site.crew.work()
+        finally:
+            crew, site.crew, site.spread = site.crew, None, None
+            site.follow(None)
+            if crew:
+                crew.disband()
+        if crew:
+            results += map(crew.results.get, range(len(results), count))
+            errors |= crew.errors
+            if errors and not keep_going:
+                errors = {min(errors): errors[min(errors)]}
+        return results, errors
+
+    def _in_turn(
+        self,
+        site: Site,
+        calls: Iterator[Any],
+        work: Callable[[int], Any],
+        events: list[Any],
+        results: list[Any],
+        errors: Errors,
+        keep_going: bool,
+    ) -> None:
+        append, alone = results.append, self.result_alone
         # A filter returns its input, which the batch holds too.
         passed_on = getrefcount(events[0]) + alone - 1 if events and alone > 0 else alone
-        while len(results) < len(events):
+        while len(results) < len(events) and not site.crew:
             try:
                 for result in calls:
                     if result is None or getrefcount(result) <= alone:  # noqa: SIM114
@@ -87,13 +127,13 @@ class Emitter:
                         append(result)
                     else:
                         append(self.copy(result))
-                if len(results) < len(events):  # `map` took the handler's StopIteration for its own; get it again.
-                    function(*(column[len(results)] for column in columns))
+                if len(results) < (site.crew.first if site.crew else len(events)):
+                    site.follow(results.__len__)
+                    work(len(results))  # `map` took the handler's StopIteration for its own; get it again.
                     raise StopIteration
             except Exception as error:
                 errors[len(results)] = error
                 results += [None] * (1 if keep_going else len(events) - len(results))
-        return results, errors
 
     def pack(self, results: list[Any], errors: Errors) -> Packed:
         """Encode the results. One that cannot be stored is left out whole, and joins `errors`."""
@@ -120,7 +160,8 @@ class Emitter:
 
     def map(self, function: Callable[..., Any], columns: list[list[Any]], refs: Refs, keep_going: bool) -> Outcome:
         """Call a handler for each row, and account for every one."""
-        results, errors = self.call(function, columns, keep_going)
+        here().refs = refs
+        results, errors = self.call(function, columns, keep_going, may_spread=True)
         if errors and not keep_going:
             del results[min(errors) + 1 :]
         events, makers = self.pack(results, errors)

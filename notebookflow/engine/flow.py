@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import platform
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pydantic
 
 from notebookflow.archive.archive import Archive
+from notebookflow.archive.comparison import UNRECORDED_CALL, Difference
 from notebookflow.archive.layout import default_journals
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.writer import Writer
@@ -23,7 +25,7 @@ from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.script import consumed_before, origins_upto
-from notebookflow.errors import InvalidInput, ResumeError, WiringError
+from notebookflow.errors import InvalidInput, MissingEffect, ResumeError, WiringError
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
@@ -114,14 +116,33 @@ class Flow:
         """A paused run."""
         return self._start(self._today())
 
-    def replay(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
-        """A paused run of today's code on the archive's first `upto` source events. Sinks need `deliver=True`."""
-        return self._replay(self._today(), self._archive(archive), upto, deliver)
+    def replay(
+        self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False, call_effects: bool = False
+    ) -> Run:
+        """A paused run of today's code on the archive's first `upto` source events. Sinks need `deliver=True`.
+
+        Effects give their recorded results. A call that has none is `MissingEffect` or, with `call_effects`, is made.
+        """
+        return Run(self, self._replay(self._today(), self._archive(archive), upto, deliver, call_effects))
 
     def verify(self, archive: ArchiveLike = None) -> Diff:
         """Replay, then diff: does today's code give what the archive has?"""
-        original = self._archive(archive)
-        replay = self._replay(self._today(), original, None, deliver=False)
+        topology, original = self._today(), self._archive(archive)
+        with contextlib.suppress(MissingEffect):
+            return self._diff(original, self._replay(topology, original))
+        # Again, going past each input that makes an unrecorded call, so that the others are still compared.
+        runner, missing = self._replay(topology, original), list[tuple[str, str]]()
+        runner.ledger.missing = missing
+        for operator in runner.machine.operators.values():
+            operator.keep_going = True
+        diff = self._diff(original, runner)
+        diff.differences += [Difference(stage, None, UNRECORDED_CALL, None, call) for stage, call in missing]
+        order = list(original.manifest["stages"] | topology.stages)
+        diff.differences.sort(key=lambda difference: order.index(difference.stage))
+        return diff
+
+    def _diff(self, original: Archive, runner: Runner) -> Diff:
+        replay = Run(self, runner)
         with replay.observed(Quiet()):
             return original.diff(replay.finish())
 
@@ -216,12 +237,15 @@ class Flow:
         runner.open_destinations()
         return Run(self, runner)
 
-    def _replay(self, topology: Topology, original: Archive, upto: int | None, deliver: bool) -> Run:
-        replay = continuing.replayed_part(topology, original, upto, goes_live=False) | {"deliver": deliver}
+    def _replay(
+        self, topology: Topology, original: Archive, upto: int | None = None, deliver: bool = False, calls: bool = False
+    ) -> Runner:
+        replay = continuing.replayed_part(topology, original, upto, goes_live=False)
+        replay |= {"deliver": deliver, "call_effects": calls}
         runner = self._runner(topology, {"replay": replay}, self._policy_of(original))
         continuing.replay(runner, original.history())
         runner.open_destinations()
-        return Run(self, runner)
+        return runner
 
     def __repr__(self) -> str:
         edges = [edge for edges in self.topology.inputs.values() for edge in edges]

@@ -19,6 +19,7 @@ from notebookflow.engine.batches import (
     with_link,
 )
 from notebookflow.engine.emission import Errors, extend
+from notebookflow.engine.sites import here
 from notebookflow.engine.slots import NO_INPUT, UNSEEN, Fold, Undo, lineage_of, names_of
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
@@ -31,6 +32,7 @@ from notebookflow.graph.windows import Window
 class Folding(Fold):
     def __init__(self, stage: Stateful, codec: Codec, current: Current, window: Window | None = None) -> None:
         super().__init__(stage, codec)
+        self._role = f" {window.start}" if window else ""
         self._initial = stage.initial if stage.initial is NO_INITIAL else copy_value(stage.initial, {}, current)
         self._output = self._emitter.listing(_output_of(stage, window))
 
@@ -112,6 +114,8 @@ class Folding(Fold):
         due: list[
             tuple[int, int, int]
         ] = []  # For each result of a trigger: the input's position, a slot, its last input.
+        site = here()
+        site.refs, site.role = refs, self._role
         self._loop(events, slots, names, results, due, errors)
 
         lineage = folded
@@ -141,6 +145,7 @@ class Folding(Fold):
         in_place, may_be_none = stage.results == [type(None)], type(None) in stage.results
         each, triggered = stage.emit == always, not stage.is_deferred
         pending, copy = iter(slots), self._emitter.copy
+        here().follow(lambda: len(slots) - length_hint(pending) - 1)
         try:
             for slot, event in zip(pending, events, strict=False):
                 state = states[slot]
@@ -166,6 +171,7 @@ class Folding(Fold):
                         append(self._snapshot(ready))
         except Exception as error:
             errors[len(slots) - length_hint(pending) - 1] = error
+        here().follow(None)
 
     def _ready(self, slot: int, event: Any) -> list[int]:
         emit = self._stage.emit

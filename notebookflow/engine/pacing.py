@@ -10,6 +10,7 @@ from notebookflow.events.columnar import COLUMNAR_ROWS_MAX, OBJECT_ROWS_MAX
 
 TICK_SECONDS_MAX = 0.1
 GROWTH_MAX = 16
+CONCURRENT_ROUNDS = 4  # A tick ends with its slowest call, so it takes enough to keep every thread busy several times.
 COLLECTED_BATCH_MAX = 64
 # While many small admissions keep coming, a playing run lets them gather, so that they share a tick's fixed cost.
 GATHER_SECONDS = 0.01
@@ -31,6 +32,11 @@ class Pace:
         fitting = int(events * TICK_SECONDS_MAX / max(seconds, 1e-6))
         if events >= self.size or seconds > TICK_SECONDS_MAX:
             self.size = max(1, min(fitting, self.size * GROWTH_MAX, self._max_batch))
+
+    def widen(self, concurrency: int) -> None:
+        """Slow calls that overlap are no reason for a small batch."""
+        if concurrency > 1:
+            self.size = max(self.size, min(concurrency * CONCURRENT_ROUNDS, self._max_batch))
 
     def reset(self) -> None:
         """Another source begins, and its events may take other paths."""

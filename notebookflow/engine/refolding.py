@@ -17,14 +17,16 @@ from notebookflow.archive.layout import ERRORS, FOLDED, side
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Inputs, Operator, Outcome, Refs, stack
 from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.engine.feeding import End
+from notebookflow.engine.ledger import Ledger
 from notebookflow.engine.pacing import Pace, collector_paused
+from notebookflow.engine.recall import Recall
 from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
 from notebookflow.engine.sessions import Sessions
 from notebookflow.engine.step import stage_named
 from notebookflow.engine.tick import Machine, operator_for
 from notebookflow.engine.timers import Firing
-from notebookflow.errors import FlowError
+from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
 from notebookflow.graph.stages import Join, Stateful
 from notebookflow.graph.topology import Topology
@@ -97,6 +99,8 @@ class _Checked(Operator):
     def _checked(self, outcomes: list[Outcome]) -> list[Outcome]:
         for outcome in outcomes:
             for origin, edge, _, error, _ in outcome.failures:
+                if isinstance(error, ResumeError):
+                    raise error
                 if edge != OWN:
                     raise refusal(f"{self._stage!r} now fails on origin {origin}, with {error!r}") from error
             outcome.failures = []
@@ -149,9 +153,11 @@ def refold(
     for operator in operators.values():
         operator.keep_going = True  # Past feedback that did not drain, which was recorded if it is met here.
     machine, script = Machine(topology, max_rounds, operators), Script(topology, history, 0, origins)
+    machine.ledger = ledger = Ledger(topology, None, Recall(history))
     pace = Pace(REFOLD_EVENTS)  # Slow handlers get short batches, so that a stop need not wait for long.
     while script.spans:
         done, started = machine.origins, time.perf_counter()
+        ledger.begin(done)
         with collector_paused(True):
             intake = script.next(pace.size)
             if isinstance(intake, End):
@@ -161,6 +167,8 @@ def refold(
             else:
                 machine.take([(piece.source, piece.events) for piece in intake])
                 pace.observe(machine.origins - done, time.perf_counter() - started)
+        if ledger.halt:
+            raise ledger.halt.error
         on_progress(machine.origins)
     for operator in checked.values():
         operator.check_reached(origins)

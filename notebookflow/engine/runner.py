@@ -10,6 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.history import END, EVENTS, TIMER
@@ -18,16 +19,19 @@ from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import failures
 from notebookflow.engine.admission import Admissions
-from notebookflow.engine.batches import Failure, Refs
+from notebookflow.engine.batches import ORIGIN, SEQ, Failure, Refs
 from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
 from notebookflow.engine.guarding import call_at, guarded, guards_reading
+from notebookflow.engine.ledger import Ledger
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused, default_batch
 from notebookflow.engine.recording import Recording, check_balance
 from notebookflow.engine.requests import stamp
 from notebookflow.engine.schedule import Schedule
+from notebookflow.engine.sites import Site, here
+from notebookflow.engine.slots import lineage_of
 from notebookflow.engine.step import Step
 from notebookflow.engine.tick import Machine, Tick
 from notebookflow.engine.timers import Firing, Timers
@@ -61,6 +65,7 @@ class Runner:
         self.writer = writer
         self.max_rounds = max_rounds
         self.machine = Machine(topology, max_rounds)
+        self.ledger = self.machine.ledger = Ledger(topology, writer)
         self.changed = threading.Condition()  # Input has arrived, a tick is done, or the status has changed.
         self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self._on_arrival)
         self._envelopes: dict[str, dict[str, pa.DataType]] = {}
@@ -124,7 +129,7 @@ class Runner:
     @property
     def is_inside(self) -> bool:
         """The caller is a handler or a sink of this run."""
-        return self._holder == threading.get_ident()
+        return self._holder == threading.get_ident() or (self.is_busy and here().keeper is self.ledger)
 
     @property
     def is_busy(self) -> bool:
@@ -199,6 +204,7 @@ class Runner:
             return None
         wanted, status, step = limit, self.status, None
         self.waits.is_playing = status == Status.PLAYING
+        self._pace.widen(self.ledger.concurrency)
         limit, started = min(limit, self._pace.size), time.perf_counter()
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):
@@ -225,6 +231,7 @@ class Runner:
         if intake is None:
             return None
         step, recording = Step(self.topology), Recording(self.topology)
+        self.ledger.begin(self.machine.origins)
         if isinstance(intake, Fault):
             if not (intake.is_row and self.records(intake.source)):
                 raise self._stop(intake.source, intake.failure)
@@ -310,7 +317,15 @@ class Runner:
         return step
 
     def deliver(self, deliverer: Deliverer, events: Events, lineage: Refs, replayed: bool, step: Step) -> None:
-        self._settle(deliverer.sink.name, deliverer.deliver(events, lineage, replayed), step)
+        name, first = deliverer.sink.name, deliverer.delivered
+        with Site(self.ledger, name, lambda stage, edge, origin: 0) as site:
+            if not deliverer.sink.is_console and not deliverer.sink.destination:
+                site.refs = lineage_of(lineage[ORIGIN], np.zeros(len(events), np.int64), 0)
+                site.refs[SEQ] = np.arange(first, first + len(events))
+                site.follow(lambda: deliverer.delivered - first)
+            self._settle(name, deliverer.deliver(events, lineage, replayed), step)
+        if (halt := self.ledger.halt) and halt.stage == name:
+            raise self._stop(name, Failure(halt.origin, -1, -1, halt.error))
 
     def open_destinations(self) -> None:
         """The last part of catching up. A fork that delivers no replayed rows opens its own when it goes live."""
@@ -356,7 +371,8 @@ class Runner:
 
     def _settle(self, name: str, failed: Iterable[Failure], step: Step) -> None:
         for failure in failed:
-            if not self.records(name):
+            if not self.records(name) or (self.ledger.halt and self.ledger.halt.stage == name):
+                self.ledger.retry_later(name, failure.origin)
                 raise self._stop(name, failure)
             recording = Recording(self.topology)
             recording.add_failures(name, [failure])
@@ -367,6 +383,8 @@ class Runner:
 
     def _stop(self, stage: str, failure: Failure) -> FlowError:
         self._stopped_by = {"stage": stage, "origin": failure.origin} | failures.details(failure)
+        if self.ledger.halt and failure.error is self.ledger.halt.error:
+            return self.ledger.halt.error
         is_replay = "replay" in self.writer.manifest
         return failures.as_error(
             stage, failure, "" if is_replay else "Fix it, and flow.resume() carries on from there."

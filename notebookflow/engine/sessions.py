@@ -19,6 +19,7 @@ from notebookflow.engine.batches import EDGE, LINK, NO_REFS, ORIGIN, SEQ, Inputs
 from notebookflow.engine.emission import extend
 from notebookflow.engine.event_time import LATEST, EventTime
 from notebookflow.engine.gathering import Gathering
+from notebookflow.engine.sites import here
 from notebookflow.engine.watermark import Watermark
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.events.records import copy_value
@@ -141,6 +142,7 @@ class Sessions(Operator):
                     del self._open[session.key]
 
     def _fold(self, closed: list[tuple[int, _Session]], gathering: Gathering, origins: Indices, late: Refs) -> Outcome:
+        here().origins = origins
         rows, stops, processed = list[Held](), [0], list[Refs]()
         for _, session in closed:
             if self.failed_before:

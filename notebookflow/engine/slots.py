@@ -9,6 +9,7 @@ import numpy as np
 
 from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Operator, Outcome, Refs
 from notebookflow.engine.emission import Emitter, Errors
+from notebookflow.engine.sites import here
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.graph.stages import Stateful
 
@@ -37,6 +38,8 @@ class Slots(dict[Any, int]):
 
 
 class Fold(Operator):
+    _role = ""  # Tells its effects from those of the other windows that fold the same input.
+
     def __init__(self, stage: Stateful, codec: Codec) -> None:
         self._stage = stage
         self._emitter = Emitter(codec, stage.returns)
@@ -77,9 +80,10 @@ class Fold(Operator):
         changed, self._changed = self._changed, {}
         if not changed:
             return []
+        lineage, site = lineage_of(origin, np.array(list(changed.values())), list(changed)), here()
+        site.refs, site.role = lineage, f"{self._role} output"
         results, errors = self._snapshots(list(changed))
         emitted, makers = self._emitter.pack(results, errors)
-        lineage = lineage_of(origin, np.array(list(changed.values())), list(changed))
         failures = [Failure(origin, OWN, OWN, errors[index]) for index in sorted(errors)]
         return [Outcome(emitted, lineage if makers is None else lineage.take(makers, axis=1), failures=failures)]
 

@@ -6,6 +6,7 @@ gives the same result for a whole batch at once. A failure lowers the tick's lim
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,8 +20,10 @@ from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs,
 from notebookflow.engine.folding import Folding
 from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.joining import Joining
+from notebookflow.engine.ledger import Ledger
 from notebookflow.engine.merging import Merging
 from notebookflow.engine.sessions import Sessions
+from notebookflow.engine.sites import Site
 from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
 from notebookflow.engine.timers import periods
 from notebookflow.engine.windowing import Windowing
@@ -113,6 +116,7 @@ class Machine:
         if operators is None:
             operators = {name: operator_for(topology, name) for name in topology.stages if name not in topology.sources}
         self.operators = operators
+        self.ledger: Ledger | None = None
         self.origins = 0
         self.emitted: Counter[str] = Counter()
         self.ended: set[str] = set()
@@ -181,9 +185,26 @@ class Machine:
         """A stage's timer. In a replay by a flow where that stage has none, it only takes its origin."""
         tick = Tick(self.origins, self.origins + 1)
         if stage in periods(self.topology) and stage in self.operators:
-            self._keep(tick, stage, self.operators[stage].flush(tick.first))
+            with self._site(tick, stage):
+                outcomes = self.operators[stage].flush(tick.first)
+            self._keep(tick, stage, outcomes)
             self._settle(tick)
         return self._close(tick)
+
+    def _site(self, tick: Tick, stage: str) -> Site:
+        return Site(self.ledger, stage, partial(self._first_seq, tick))
+
+    def _first_seq(self, tick: Tick, stage: str, edge: int, origin: int) -> int:
+        """How many events the stage upstream of this edge emitted before that origin."""
+        upstream = self.topology.inputs[stage][edge].upstream
+        seq = self.emitted[upstream]
+        for outcome in reversed(tick.outcomes.get(upstream, ())):
+            if outcome.events:
+                earlier = bisect_left(outcome.lineage[ORIGIN], origin)
+                seq -= len(outcome.events) - earlier
+                if earlier:
+                    break
+        return seq
 
     def _close(self, tick: Tick) -> Tick:
         if tick.stop:
@@ -217,7 +238,8 @@ class Machine:
                 if tick.stop:
                     inputs = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < tick.limit))
                 if len(inputs):
-                    outcomes = operator.advance(inputs)
+                    with self._site(tick, name):
+                        outcomes = operator.advance(inputs)
                     for part in inputs.parts:
                         part.objects = None
                     self._keep(tick, name, outcomes, inputs)
@@ -225,11 +247,14 @@ class Machine:
                 self._end(tick, name)
 
     def _end(self, tick: Tick, name: str) -> bool:
-        outcomes = [] if tick.stop else self.operators[name].end(tick.first)
+        with self._site(tick, name):
+            outcomes = [] if tick.stop else self.operators[name].end(tick.first)
         self._keep(tick, name, outcomes)
         return bool(outcomes)
 
     def _keep(self, tick: Tick, name: str, outcomes: list[Outcome], inputs: Inputs | None = None) -> None:
+        if self.ledger and (halt := self.ledger.halt) and halt.origin < tick.limit:
+            tick.stop, tick.limit = Stop(halt.stage, Failure(halt.origin, OWN, OWN, halt.error)), halt.origin
         if inputs is not None:
             outcomes = outcomes or [Outcome()]
             outcomes[0].received = inputs.refs
@@ -247,6 +272,9 @@ class Machine:
             for index, event in zip(found, inputs.take(np.array(list(found.values()), np.int64)).fresh(), strict=True):
                 outcome.failures[index] = outcome.failures[index]._replace(event=event)
         first = outcome.failures[0]
+        if self.ledger and not self.operators[name].keep_going:
+            for failure in outcome.failures:
+                self.ledger.retry_later(name, failure.origin)
         if not self.operators[name].keep_going and first.origin < tick.limit:
             tick.stop, tick.limit = Stop(name, first), first.origin
 

@@ -18,6 +18,7 @@ from notebookflow.engine.batches import ORIGIN, Failure, Inputs, Operator, Outco
 from notebookflow.engine.event_time import EventTime, Times
 from notebookflow.engine.gathering import Gathering
 from notebookflow.engine.grid import Grid
+from notebookflow.engine.sites import here
 from notebookflow.engine.watermark import Watermark
 from notebookflow.events.codec import Events, Indices
 from notebookflow.graph.aggregates import Aggregate
@@ -141,6 +142,7 @@ class Windowing(Operator):
 
     def _take(self, inputs: Inputs, times: Times, aware: bool) -> Outcome | int:
         """Fold and close. If an input fails in only some of its windows, undo it all and give a shorter length."""
+        here().origins = inputs.refs[ORIGIN]
         firsts = self._grid.first_unended(np.maximum(times, self._watermark.preview(times)))
         counts = np.maximum(self._grid.last_started(times) - firsts + 1, 0)
         folds, undo = self._fold(inputs, _rows_by_window(firsts, counts), aware)
@@ -201,7 +203,7 @@ class Windowing(Operator):
             gathering.add_whole(pane.serial, pane.fold.end(int(positions[np.searchsorted(marks, pane.end)])))
 
     def flush(self, origin: int) -> list[Outcome]:
-        gathering = Gathering()
+        gathering, here().origins = Gathering(), np.array([origin])
         for pane in self._open():
             gathering.add_whole(pane.serial, pane.fold.flush(0))
         return [gathering.outcome(np.array([origin]), [])]
@@ -209,7 +211,7 @@ class Windowing(Operator):
     def end(self, origin: int) -> list[Outcome]:
         if not self._panes:
             return []
-        gathering = Gathering()
+        gathering, here().origins = Gathering(), np.array([origin])
         self._close(np.array([np.iinfo(np.int64).max]), np.zeros(1, np.int64), gathering)
         return [gathering.outcome(np.array([origin]), [])]
 

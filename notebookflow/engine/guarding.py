@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from notebookflow.engine.batches import EDGE, Inputs, Operator, Outcome
 from notebookflow.events.records import copy_value
 from notebookflow.graph.aggregates import Aggregate
+from notebookflow.graph.effects import bookmark
 from notebookflow.graph.merges import Merge
 from notebookflow.graph.middleware import WAITER, Call, Middleware, through
 from notebookflow.graph.resilience import CircuitBreaker, Policy, RateLimit, Retry
@@ -73,7 +74,10 @@ def guarded(stage: _Handled, chain: Chain) -> _Handled:
     copied = (2 if isinstance(stage, Stateful) else 1) * may_repeat
 
     def handler(*arguments: Any) -> Any:
+        rewind = bookmark()
+
         def attempt() -> Any:
+            rewind()
             own = [each.copy() if is_framed else copy_value(each, {}) for each in arguments[:copied]]
             own += arguments[copied:]
             result = function(*own)

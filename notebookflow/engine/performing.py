@@ -33,8 +33,8 @@ class Performance:
     def call(self, effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (effect.function if effect.is_async else performer(effect, counts=False))(*args, **kwargs)
 
-    def rewind(self) -> None:
-        pass
+    def bookmark(self) -> Callable[[], None]:
+        return lambda: None
 
 
 def performer(effect: Effect[..., Any], counts: bool = True) -> Callable[..., Any]:

@@ -101,9 +101,15 @@ class Site:
     def call(self, effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.keeper.call(self, effect, args, kwargs) if self.keeper else effect.function(*args, **kwargs)
 
-    def rewind(self) -> None:
-        if self._invocation:
-            self._invocation.made.clear()
+    def bookmark(self) -> Callable[[], None]:
+        made = invocation.made if (invocation := self.invocation) else Counter[str]()
+        before = made.copy()
+
+        def rewind() -> None:
+            made.clear()
+            made.update(before)
+
+        return rewind
 
 
 def here() -> Site:

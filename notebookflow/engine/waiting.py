@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from notebookflow.engine.sites import here
 from notebookflow.graph.middleware import WAITER, Interrupted, Middleware
 
 
@@ -44,7 +45,9 @@ class Waits:
 
     def wait(self, seconds: float) -> None:
         until, in_tick = time.monotonic() + seconds, WAITER.get() is self  # A live feed is read outside any tick.
-        with self._changed:
+        # Handlers on other threads go on meanwhile: one of them may be the trial call that this wait is for.
+        crew = here().crew
+        with crew.away() if crew else contextlib.nullcontext(), self._changed:
             self._waiting += in_tick
             self._changed.notify_all()
             try:
@@ -55,4 +58,4 @@ class Waits:
                     self._changed.wait(left if left > 0 else None)
             finally:
                 self._waiting -= in_tick
-        raise Interrupted
+            raise Interrupted

@@ -31,7 +31,7 @@ class Caller(Protocol):
 
     def call(self, effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def rewind(self) -> None: ...
+    def bookmark(self) -> Callable[[], None]: ...
 
 
 CALLER: ContextVar[Caller | None] = ContextVar("notebookflow caller", default=None)
@@ -43,10 +43,10 @@ def is_replaying() -> bool:
     return caller is not None and caller.is_replaying
 
 
-def rewind() -> None:
-    """The running handler is about to be tried again: its calls that returned are reused, and those that raised made."""
-    if caller := CALLER.get():
-        caller.rewind()
+def bookmark() -> Callable[[], None]:
+    """What to call before trying again from here: calls that returned are then reused, and those that raised made."""
+    caller = CALLER.get()
+    return caller.bookmark() if caller else lambda: None
 
 
 class Effect(Generic[P, R]):

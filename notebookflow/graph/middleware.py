@@ -135,7 +135,9 @@ async def through_async(middleware: Sequence[Middleware], call: Call, proceed: P
                 each.cancel()
 
 
-def wrap(function: Callable[..., Any], middleware: MiddlewareLike, place: str) -> Callable[..., Any]:
+def wrap(
+    function: Callable[..., Any], middleware: MiddlewareLike, place: str, is_replaying: Callable[[], bool] = bool
+) -> Callable[..., Any]:
     """`function`, sync or async, inside its middleware. With none, it is the function itself."""
     chain = as_middleware(middleware)
     if not chain:
@@ -144,7 +146,9 @@ def wrap(function: Callable[..., Any], middleware: MiddlewareLike, place: str) -
     def parts(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Call, Proceed]:
         if waiter := WAITER.get():
             waiter.places[place] = chain
-        return Call(place, arguments, keywords, waiter=waiter), lambda: function(*arguments, **keywords)
+        return Call(place, arguments, keywords, replaying=is_replaying(), waiter=waiter), lambda: function(
+            *arguments, **keywords
+        )
 
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         return through(chain, *parts(arguments, keywords))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from notebookflow.errors import CircuitOpen, FlowError, RateLimited, WiringError
 from notebookflow.graph.durations import Duration, seconds
+from notebookflow.graph.effects import bookmark, is_replaying
 from notebookflow.graph.middleware import Call, Proceed, wrap
 from notebookflow.graph.paths import Wire
 from notebookflow.graph.triggers import positive
@@ -48,7 +49,7 @@ class Policy:
             return self.around(call, proceed)
         if isinstance(call, Wire) or inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
             raise WiringError(f"nf.{self.name} cannot decorate a stage or a generator. Give the stage middleware=.")
-        return wrap(call, self, getattr(call, "__name__", type(call).__name__))
+        return wrap(call, self, getattr(call, "__name__", type(call).__name__), is_replaying)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -122,7 +123,10 @@ class Retry(Policy):
             asked = asked_delay(state.outcome.result().error if state.outcome else None)
             return min(max(asked, self._jitter.uniform(most / 2, most)), self._max_wait)
 
+        rewind = bookmark()
+
         def attempt() -> _Attempt:
+            rewind()
             try:
                 return _Attempt(proceed(), None)
             except Exception as error:

@@ -220,3 +220,67 @@ def test_failed_inputs_are_sent_again_once(tmp_path):
         run.wait_idle()
         assert column(run.archive, "call") == [0, 3, 1, 2]
         assert run.archive.frame("in", envelope=True)["_metadata"][5] == {"repeats": 2, "failed_at": "call"}
+
+
+@pytest.mark.parametrize("as_decorator", [False, True])
+def test_a_retried_handler_reuses_the_effects_that_succeeded(as_decorator, tmp_path, clock):
+    charged, fail = [], every_other_call()
+
+    @nf.effect
+    def charge(n: int) -> int:
+        charged.append(n)
+        return n
+
+    @nf.effect(middleware=nf.rate_limit(100))
+    def ship(n: int) -> int:
+        fail()
+        return n
+
+    def pay(event: N) -> N:
+        return N(charge(event.n) + ship(event.n))
+
+    stage = nf.transform(nf.retry()(pay)) if as_decorator else nf.transform(pay, middleware=nf.retry())
+    flow = nf.Flow("f", numbers(3) >> stage, journals=tmp_path)
+    run = flow.start()
+    assert column(run.finish(), "pay") == [0, 2, 4]
+    assert flow.verify().matches
+    assert (charged, len(clock.waits)) == ([0, 1, 2], 3)
+    assert ("ship", "rate_limit", {"passed": 6, "waits": 0, "refused": 0}) in run.middleware()
+
+
+def test_a_stages_breaker_recovers_among_concurrent_effects(tmp_path):
+    failing = set(range(20, 30))
+
+    @nf.effect(concurrency=8)
+    def charge(n: int) -> int:
+        if n in failing:
+            failing.remove(n)
+            raise OSError("down")
+        return n
+
+    @nf.transform(middleware=[nf.retry(backoff="0s"), nf.circuit_breaker(failures=1, cooldown="1ms")])
+    def pay(event: N) -> N:
+        return N(charge(event.n))
+
+    assert column(nf.Flow("f", numbers(40) >> pay, journals=tmp_path).run(), "pay") == list(range(40))
+
+
+def test_a_stop_ends_the_wait_of_an_effect(tmp_path):
+    called = threading.Event()
+
+    @nf.effect(concurrency=4, middleware=nf.retry(backoff="1h", max_wait="1h"))
+    def charge(n: int) -> int:
+        if n == 3 and not called.is_set():
+            called.set()
+            raise OSError("down")
+        return n
+
+    @nf.transform
+    def pay(event: N) -> N:
+        return N(charge(event.n))
+
+    flow = nf.Flow("f", numbers() >> pay, journals=tmp_path)
+    run = flow.start().play()
+    assert called.wait(10)
+    assert run.stop().status == "cancelled"
+    assert column(flow.resume().finish(), "pay") == list(range(5))

@@ -49,6 +49,9 @@ if TYPE_CHECKING:
     from notebookflow.cli.script import main
     from notebookflow.connectors.csv_feed import read_csv
     from notebookflow.connectors.file_sinks import to_csv, to_jsonl, to_parquet
+    from notebookflow.connectors.http_client import HttpError
+    from notebookflow.connectors.http_feed import read_http
+    from notebookflow.connectors.http_sink import to_http
     from notebookflow.connectors.inference import model
     from notebookflow.connectors.jsonl import read_jsonl
     from notebookflow.connectors.parquet import read_parquet
@@ -76,6 +79,9 @@ _LAZY = {
     "route": "service.routes",
     "read_sql": "connectors.sql",
     "to_sql": "connectors.sql",
+    "read_http": "connectors.http_feed",
+    "to_http": "connectors.http_sink",
+    "HttpError": "connectors.http_client",
     "runs": "archive.runs",
     "serve": "service.server",
     "to_csv": "connectors.file_sinks",
@@ -102,6 +108,7 @@ __all__ = [
     "FlowWarning",
     "Frame",
     "HandlerError",
+    "HttpError",
     "InvalidInput",
     "Middleware",
     "MissingEffect",
@@ -144,6 +151,7 @@ __all__ = [
     "random",
     "rate_limit",
     "read_csv",
+    "read_http",
     "read_jsonl",
     "read_parquet",
     "read_sql",
@@ -158,6 +166,7 @@ __all__ = [
     "stateful",
     "to_csv",
     "to_destination",
+    "to_http",
     "to_jsonl",
     "to_parquet",
     "to_sql",

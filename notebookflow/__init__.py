@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     from notebookflow.connectors.http_sink import to_http
     from notebookflow.connectors.inference import model
     from notebookflow.connectors.jsonl import read_jsonl
+    from notebookflow.connectors.kafka_feed import read_kafka
+    from notebookflow.connectors.kafka_sink import to_kafka
     from notebookflow.connectors.parquet import read_parquet
     from notebookflow.connectors.sql import read_sql, to_sql
     from notebookflow.service.app import asgi
@@ -82,6 +84,8 @@ _LAZY = {
     "read_http": "connectors.http_feed",
     "to_http": "connectors.http_sink",
     "HttpError": "connectors.http_client",
+    "read_kafka": "connectors.kafka_feed",
+    "to_kafka": "connectors.kafka_sink",
     "runs": "archive.runs",
     "serve": "service.server",
     "to_csv": "connectors.file_sinks",
@@ -153,6 +157,7 @@ __all__ = [
     "read_csv",
     "read_http",
     "read_jsonl",
+    "read_kafka",
     "read_parquet",
     "read_sql",
     "retry",
@@ -168,6 +173,7 @@ __all__ = [
     "to_destination",
     "to_http",
     "to_jsonl",
+    "to_kafka",
     "to_parquet",
     "to_sql",
     "top_n",

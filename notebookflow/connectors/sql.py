@@ -10,6 +10,7 @@ from notebookflow.errors import WiringError
 from notebookflow.graph.declare import to_destination
 from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.feeds import Feed
+from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.stages import OnError, Sink
 
 POLL_SECONDS = 1.0
@@ -64,6 +65,7 @@ def to_sql(
     *,
     schema: str | None = None,
     on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
 ) -> Sink:
     """A sink that inserts each event exactly once, or with `key` upserts it. A missing table is created."""
     _need_sqlalchemy("to_sql")
@@ -71,4 +73,4 @@ def to_sql(
     from notebookflow.connectors.sql_sink import SqlTable
 
     destination = SqlTable(Database(con), table, schema, event, _names("key=", key))
-    return to_destination(name, event, destination, on_error=on_error)
+    return to_destination(name, event, destination, on_error=on_error, middleware=middleware)

@@ -187,6 +187,8 @@ class _Polled(_Paged):
         self._chunks: Iterator[Chunk] = iter(())
         self._due = 0.0
         self._empty_pages = 0
+        run = WAITER.get()
+        self.places = run.places if run else {}
         self._waiting = contextvars.copy_context()
         self._waiting.run(WAITER.set, self)
 

@@ -35,8 +35,10 @@ def to_kafka(
     """A sink that produces each event as JSON, with a `delivery-id` header. Events with one `key` keep their order."""
     found = Topic(topic, brokers, config, timeout)
     found.require({"enable.idempotence": True})  # Which implies acks=all.
-    destination = _Kafka(found, None if key is None else Key(key))
-    return to_destination(name, event, destination, on_error=on_error, middleware=middleware)
+    keyed = None if key is None else Key(key)
+    if keyed and isinstance(event, type):
+        keyed.schemas(name, event)
+    return to_destination(name, event, _Kafka(found, keyed), on_error=on_error, middleware=middleware)
 
 
 class _Kafka(Destination):
@@ -69,7 +71,7 @@ class _Producer(Outlet):
         objects = events.decode() if self._key else []
         for row, value in enumerate(json_messages(events)):
             try:
-                key = _key_bytes(self._key.function(objects[row])) if self._key else None
+                key = _key_bytes(self._key.of(objects[row])) if self._key else None
             except Exception as error:
                 self._flush()
                 raise RowFailed(first + row, error) from None

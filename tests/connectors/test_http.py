@@ -174,6 +174,15 @@ def test_polling_gives_only_new_rows_across_resumes(serve, tmp_path):
     assert polled(flow.resume()) == [0, 1, 1, 2, 3]
 
 
+def test_a_stop_does_not_sit_out_a_retry(serve, tmp_path):
+    asked = threading.Event()
+    server = serve(lambda request: asked.set() or (429, {"Retry-After": "300"}, {}), {"data": rows(0)})
+    with reading(tmp_path, server.url, poll="10ms").start() as run:
+        run.play()
+        assert asked.wait(20)
+    assert (ids(run.archive), len(server.requests)) == ([0], 2)
+
+
 @pytest.mark.parametrize("redirects", [False, True])
 def test_credentials_stay_at_their_origin_and_off_the_disk(serve, tmp_path, redirects):
     other = serve(lambda request: (403, {}, {}))

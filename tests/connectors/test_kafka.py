@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import time
 import uuid
 
 import pytest
@@ -165,6 +166,25 @@ def test_a_message_too_large_is_that_rows_failure(cluster, topic, tmp_path):
 def test_settings_that_could_lose_messages_are_refused(nobody):
     with pytest.raises(nf.WiringError, match=r"auto\.offset\.reset"):
         nf.read_kafka("rows", nobody, config={"auto.offset.reset": "latest"})
+
+
+def test_a_key_that_is_no_field_is_refused(nobody):
+    with pytest.raises(nf.WiringError, match="no such field"):
+        nf.to_kafka("out", Sample, "rows", nobody, key="idd")
+
+
+def test_a_broker_that_goes_away_fails_the_feed(topic, tmp_path):
+    cluster = Cluster()
+    cluster.put(topic, 0)
+    run = reading(tmp_path, topic, cluster.address, timeout="1s").start()
+    run.play()
+    run.wait_idle(timeout=20)
+    cluster.producer = None
+    deadline = time.monotonic() + 20
+    while run.status != "failed" and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert run.status == "failed"
+    assert list(run.archive.frame("rows")["id"]) == [0]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

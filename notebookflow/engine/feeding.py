@@ -50,6 +50,7 @@ class Fault(NamedTuple):
     source: str
     failure: Failure
     is_row: bool
+    comes_again: bool = False  # The row is a chunk by itself, so it is read again unless its position is journaled.
 
 
 class End(NamedTuple):
@@ -181,7 +182,8 @@ class Feeder:
                 self.in_chunk, self._file = True, chunk.file
                 yield from self._validated(chunk)
                 if chunk.rejected:
-                    yield from self._reject(chunk.rejected)
+                    is_alone = isinstance(chunk.items, list) and not chunk.items and chunk.position is not None
+                    yield from (fault._replace(comes_again=is_alone) for fault in self._reject(chunk.rejected))
                 self.in_chunk = False
                 yield Piece(self.source, self._nothing(), {}, self._position(chunk))
         except Exception as error:

@@ -48,13 +48,26 @@ class Pump:
         item = feeder.take(AHEAD_EVENTS_MAX)
         if isinstance(item, End | Fault):
             self._admissions.announce(item)
-            return isinstance(item, Fault) and item.is_row and self._passes_invalid_rows
+            if not (isinstance(item, Fault) and item.is_row and self._passes_invalid_rows):
+                return False
+            return not item.comes_again or self._is_taken(item)
         if len(item.events):
             self.caught_up.clear()
         self._admit(item)
         if not len(item.events) and not was_in_chunk:
             self.caught_up.set()
         self.has_read.set()
+        return True
+
+    def _is_taken(self, fault: Fault) -> bool:
+        """Wait for the run to take an invalid row. The queue does not outlast a stop, so no position may pass it."""
+        self.caught_up.clear()
+        self.has_read.set()
+        pause = FULL_POLL_SECONDS / 64
+        while any(each is fault for each in self._admissions.queue.copy()):
+            if self._stopping.is_set():
+                return False
+            self._stopping.wait(pause := min(2 * pause, FULL_POLL_SECONDS))
         return True
 
     def _admit(self, piece: Piece) -> None:

@@ -125,6 +125,16 @@ def test_malformed_messages_stop_the_run_and_can_be_recorded(cluster, topic, tmp
     assert all(f"partition 0, offset {offset}" in errors for offset in (1, 3, 4))
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_malformed_message_is_recorded_once_wherever_the_run_stops(cluster, topic, tmp_path, steps):
+    cluster.put(topic, 0, 1, b"{", 2)
+    flow = reading(tmp_path, topic, cluster.address, on_error="record")
+    with flow.start() as run:
+        run.step(steps)
+    archive = drained(flow.resume())
+    assert (list(archive.frame("rows")["id"]), len(archive.errors())) == ([0, 1, 2], 1)
+
+
 def test_offsets_lost_to_retention_are_an_error(cluster, topic, tmp_path):
     cluster.put(topic, 0)
     flow = reading(tmp_path, topic, cluster.address)

@@ -109,7 +109,7 @@ class Archive:
             return records_frame(losses.Failure, losses.failures(self.history()))
 
     def effects(self, stage: str | None = None) -> pd.DataFrame:
-        """Every call of an effect, by origin: its arguments, result or error, attempts, seconds, and if it was reused."""
+        """Every call of an effect, by origin: arguments, result or error, attempts, seconds, and if it was reused."""
         from notebookflow.archive.frames import records_frame
 
         manifest = self.manifest

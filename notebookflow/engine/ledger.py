@@ -1,4 +1,4 @@
-"""An effect is paid for once: each call is looked up first, and journaled as it returns, whatever becomes of its tick."""
+"""An effect is paid for once: a call is looked up first, and journaled as it returns, outside its tick."""
 
 from __future__ import annotations
 
@@ -40,6 +40,10 @@ class Halt(NamedTuple):
     error: FlowError
 
 
+class Halted(BaseException):
+    """Takes a halt through a sink, whose delivery would count as made if it caught the error and returned."""
+
+
 class _Prepared(NamedTuple):
     perform: Callable[..., Any]
     slots: threading.Semaphore
@@ -76,7 +80,6 @@ class Ledger:
         self.halt: Halt | None = None
         self.missing: list[tuple[str, str]] | None = None  # If a list, it takes the missing calls, and the run goes on.
         self.concurrency = 1
-        self.used: dict[str, Effect[..., Any]] = {}
 
     def begin(self, origin: int) -> None:
         """Everything before this origin is committed."""
@@ -108,7 +111,7 @@ class Ledger:
             self._stop(site, self._held.floor, _misplaced(stage, effect))
         origin, place = invocation.origin, invocation.place
         if self.halt and origin >= self.halt.origin:
-            raise self.halt.error
+            self._stop(site, origin, self.halt.error)
         arguments = effect.arguments(args, kwargs)
         try:
             call = _digest(f"{stage!r} {effect.name!r} {effect.version!r} {identifying(arguments)}")
@@ -121,8 +124,8 @@ class Ledger:
         ids = [f"{occurrence}.{each}" for each in range(invocation.failed[occurrence] + 1)]
         record = self._held.get(origin, ids[-1])
         if record is None:
-            record = {"id": ids[-1], "call": call, "stage": stage, "origin": origin, "input": place}
-            record = self._answer(site, effect, record, arguments, (args, kwargs))
+            head = {"id": ids[-1], "call": call, "stage": stage, "origin": origin, "input": place}
+            record = self._answer(site, effect, head, arguments, (args, kwargs))
             self._held.add(record)
         if "error" in record:
             invocation.failed[occurrence] += 1
@@ -178,7 +181,6 @@ class Ledger:
             classes = classes_in(effect.handler.hint(effect.name, None), self._topology.definitions.current)
             named = {cls.__name__: cls for cls in classes}
             self._prepared[effect] = _Prepared(performer(effect), threading.Semaphore(effect.concurrency), named)
-            self.used = self.used | {effect.name: effect}
         return self._prepared[effect]
 
     def _perform(self, prepared: _Prepared, record: Record, args: Any, kwargs: Any) -> FlowError | None:
@@ -246,7 +248,7 @@ class Ledger:
             self.halt = Halt(site.stage, origin, error)
         if site.crew:
             site.crew.is_stopping = True
-        raise error
+        raise Halted if isinstance(self._topology.stages[site.stage], Sink) else error
 
     def retry_later(self, stage: str, origin: int) -> None:
         """A handler failed, and the run will stop. If its last call raised, a resume makes that call again."""

@@ -33,9 +33,9 @@ def _loaded(classes: list[list[str]], namespace: dict[str, Any]) -> type[Excepti
     found, pending = dict[tuple[str, str], type[Exception]](), [Exception]
     for cls in pending:
         label = (cls.__module__, cls.__name__)
-        if label in wanted and "_stands_in" not in vars(cls):
-            if label not in found or found[label] is not namespace.get(cls.__name__):
-                found[label] = cls
+        is_settled = label in found and found[label] is namespace.get(cls.__name__)
+        if label in wanted and "_stands_in" not in vars(cls) and not is_settled:
+            found[label] = cls
         pending += type.__subclasses__(cls)
     for module, name in classes:
         if (module, name) in found:
@@ -47,7 +47,7 @@ def _loaded(classes: list[list[str]], namespace: dict[str, Any]) -> type[Excepti
 
 
 def recorded_error(record: Record, namespace: dict[str, Any]) -> Exception:
-    """An exception of the recorded class and message. Where that class cannot be had, a subclass of its nearest base."""
+    """An exception of the recorded class and message. If that class cannot be had, a subclass of a base of it."""
     cls, (module, name), message = _loaded(record["classes"], namespace), record["classes"][0], record["message"]
     attributes = {"args": (message,)}
     for text in record["attributes"]:

@@ -23,7 +23,7 @@ from notebookflow.engine.batches import ORIGIN, SEQ, Failure, Refs
 from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
 from notebookflow.engine.guarding import call_at, guarded, guards_reading
-from notebookflow.engine.ledger import Ledger
+from notebookflow.engine.ledger import Halted, Ledger
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused, default_batch
@@ -318,7 +318,7 @@ class Runner:
 
     def deliver(self, deliverer: Deliverer, events: Events, lineage: Refs, replayed: bool, step: Step) -> None:
         name, first = deliverer.sink.name, deliverer.delivered
-        with Site(self.ledger, name, lambda stage, edge, origin: 0) as site:
+        with Site(self.ledger, name, lambda stage, edge, origin: 0) as site, contextlib.suppress(Halted):
             if not deliverer.sink.is_console and not deliverer.sink.destination:
                 site.refs = lineage_of(lineage[ORIGIN], np.zeros(len(events), np.int64), 0)
                 site.refs[SEQ] = np.arange(first, first + len(events))
@@ -371,7 +371,7 @@ class Runner:
 
     def _settle(self, name: str, failed: Iterable[Failure], step: Step) -> None:
         for failure in failed:
-            if not self.records(name) or (self.ledger.halt and self.ledger.halt.stage == name):
+            if not self.records(name):
                 self.ledger.retry_later(name, failure.origin)
                 raise self._stop(name, failure)
             recording = Recording(self.topology)

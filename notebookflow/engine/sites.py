@@ -1,4 +1,4 @@
-"""Which input a handler is working on. It is worked out only when an effect asks, so other flows pay nothing per event."""
+"""Which input a handler is working on. It is worked out only when an effect asks, so it costs nothing per event."""
 
 from __future__ import annotations
 

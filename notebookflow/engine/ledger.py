@@ -124,7 +124,7 @@ class Ledger:
         ids = [f"{occurrence}.{each}" for each in range(invocation.failed[occurrence] + 1)]
         record = self._held.get(origin, ids[-1])
         if record is None:
-            head = {"id": ids[-1], "call": call, "stage": stage, "origin": origin, "input": place}
+            head: Record = {"id": ids[-1], "call": call, "stage": stage, "origin": origin, "input": place}
             record = self._answer(site, effect, head, arguments, (args, kwargs))
             self._held.add(record)
         if "error" in record:
@@ -145,9 +145,10 @@ class Ledger:
             record = kept | head | {"reused": True, "floor": self._held.floor}
             self._write(site, record)
             return record
-        record = head | {"name": effect.name, "version": effect.version, "arguments": shown(arguments)}
+        text = shown(arguments)
+        record = head | {"name": effect.name, "version": effect.version, "arguments": text}
         if not self._may_call:
-            self._miss(site, origin, f"{effect.name}({record['arguments'][1:-1][:SHOWN_CHARACTERS_MAX]})")
+            self._miss(site, origin, f"{effect.name}({text[1:-1][:SHOWN_CHARACTERS_MAX]})")
         if effect.max_calls is not None and self._calls[effect.name] >= effect.max_calls:
             advice = "" if self._replayed and origin < self._replayed else " flow.resume() allows as many again."
             message = f"{stage!r} stopped at origin {origin}: {effect.name} has reached max_calls={effect.max_calls}."

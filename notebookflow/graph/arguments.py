@@ -37,11 +37,13 @@ def masked(value: Any, on_text: Callable[[str], str]) -> Any:
 
 
 def _is_credential(name: Any, value: Any) -> bool:
-    return isinstance(value, str | bytes) and isinstance(name, str) and is_secret_name(name)
+    return not isinstance(value, int | float | None) and isinstance(name, str) and is_secret_name(name)
 
 
 def _mask(secret: Any) -> str:
     remember(secret)
+    for part in secret.values() if isinstance(secret, dict) else secret if isinstance(secret, list | tuple) else ():
+        _mask(part)
     return MASK
 
 

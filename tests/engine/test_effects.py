@@ -281,7 +281,7 @@ def test_credentials_are_not_written_and_can_be_rotated(tmp_path):
         raise PermissionError(f"{api_key} {other.get_secret_value()} {headers}")
 
     def handler(n):
-        return fetch(n, secrets[0], SecretStr(secrets[1]), {"Authorization": secrets[2]})
+        return fetch(n, secrets[0], SecretStr(secrets[1]), {"Authorization": [secrets[2]]})
 
     flow = calling(handler, [1], tmp_path, on_error="record")
     archive = flow.run()

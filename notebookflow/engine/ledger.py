@@ -27,6 +27,7 @@ from notebookflow.graph.arguments import identifying, shown
 from notebookflow.graph.effects import CALLER, Effect, classes_in
 from notebookflow.graph.stages import Sink
 from notebookflow.graph.topology import Topology
+from notebookflow.secrecy import MASK
 
 SHOWN_CHARACTERS_MAX = 300
 _RAISED = "raised"  # In a held record, the exception itself. It is never written.
@@ -140,7 +141,7 @@ class Ledger:
     ) -> Record:
         """The record of a call that this run has not had before."""
         stage, origin = site.stage, head["origin"]
-        if found := self._recalled(effect, head):
+        if found := self._recalled(effect, head, arguments):
             kept = {name: value for name, value in found.items() if name not in ("time", "blocks")}
             record = kept | head | {"reused": True, "floor": self._held.floor}
             self._write(site, record)
@@ -168,11 +169,13 @@ class Ledger:
             self._stop(site, origin, failure)
         return record
 
-    def _recalled(self, effect: Effect[..., Any], head: Record) -> Record | None:
+    def _recalled(self, effect: Effect[..., Any], head: Record, arguments: dict[str, Any]) -> Record | None:
         if self.past is None:
             return None
         if self._writer is None or head["origin"] < self._replayed:
-            return self.past.find(head["origin"], head["id"], None if effect.is_tied_to_input else head["call"])
+            # What is masked may be all that tells two calls apart, as a card's token would.
+            is_tied = effect.is_tied_to_input or f'"{MASK}"' in identifying(arguments)
+            return self.past.find(head["origin"], head["id"], None if is_tied else head["call"])
         # Past a fork's replayed part, finite input is still what it was. Live input is new, however alike it looks.
         is_finite = self._topology.sources_of[head["stage"]] <= set(self._topology.finite_sources)
         return self.past.find(head["origin"], head["id"], None) if is_finite else None

@@ -348,3 +348,13 @@ if __name__ == "__main__":
 
     doomed = charging(sys.argv[1], int(sys.argv[2]))
     doomed.run() if sys.argv[2] == "10" else doomed.resume().finish()
+
+
+def test_calls_that_differ_only_in_a_masked_argument_never_swap_results(tmp_path):
+    @nf.effect
+    def charge(token: str) -> int:
+        return int(token.removeprefix("card-"))
+
+    first = calling(lambda n: charge(f"card-{n}") if n < 2 else 0, [1, 2], tmp_path).run()
+    changed = calling(lambda n: charge(f"card-{n}") if n > 1 else 0, [1, 2], tmp_path)
+    assert outputs(changed.replay(first, call_effects=True).finish()) == [0, 2]

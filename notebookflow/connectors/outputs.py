@@ -202,6 +202,8 @@ class _Publisher(Outlet):
         self._own = _hash_of(target.path) if context.note and target.is_own(context) else None
         if self._own is None:
             self._publish(context.first)  # An empty file claims the path, and shows now that it can be written.
+        else:  # A kill may have come between its rename and the sync, and the next note forgets the file before it.
+            disk.sync_folder(target.path.parent)
 
     def write(self, events: Events, first: int) -> None:
         self._seq = first + len(events)

@@ -9,7 +9,8 @@ from notebookflow.events.codec import codec_for
 
 
 def begin(journals, *classes, stage="rows"):
-    stages = {stage: {"kind": "source", "schemas": codec_for(*classes).schemas}}
+    plain = {"placeholder": False, "live": False, "options": {}, "code": {}, "fingerprint": ""}
+    stages = {stage: {"kind": "source", "schemas": codec_for(*classes).schemas} | plain}
     return Writer.create(journals, {"flow": "written", "stages": stages, "edges": []})
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from notebookflow.archive import disk
 from notebookflow.archive.layout import MANIFEST, read_bytes
+from notebookflow.archive.structure import Malformed, check_manifest
 from notebookflow.errors import ArchiveError
 
 Manifest = dict[str, Any]
 
 FORMAT_VERSION = 1
-_REQUIRED = {"run_id": str, "identity": str, "flow": str, "status": str, "stages": dict, "edges": list, "sealed": dict}
 
 
 def _checksum(manifest: Manifest) -> str:
@@ -25,17 +25,30 @@ def _checksum(manifest: Manifest) -> str:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     manifest = {"format_version": FORMAT_VERSION} | manifest
     manifest["checksum"] = _checksum(manifest)
+    disk.replace(folder / MANIFEST, _bytes(manifest))
+
+
+def _bytes(manifest: Manifest) -> bytes:
     # One key to a line reads well enough, and `indent=` would leave json's C encoder.
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())
-    disk.replace(folder / MANIFEST, f"{{\n{lines}\n}}\n".encode())
+    return f"{{\n{lines}\n}}\n".encode()
+
+
+def generation_of(manifest: Manifest) -> int:
+    """How many resumes lie behind this run."""
+    return int(manifest.get("resume", {}).get("resume_generation", 0))
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
         raise ArchiveError(f"{folder} is not an archive: it has no {MANIFEST}. nf.runs(folder) lists a flow's runs.")
+    return _parsed(path, read_bytes(path))
+
+
+def _parsed(path: Path, data: bytes) -> Manifest:
     try:
-        manifest = json.loads(read_bytes(path))
+        manifest = json.loads(data)
     except (ValueError, RecursionError) as error:
         offset = getattr(error, "pos", getattr(error, "start", 0))
         raise ArchiveError(f"{path} is damaged at offset {offset}: {error}.") from None
@@ -44,11 +57,12 @@ def read_manifest(folder: Path) -> Manifest:
     if manifest["format_version"] != FORMAT_VERSION:
         raise ArchiveError(
             f"{path} has format version {manifest['format_version']!r}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade notebookflow to open it."
+            f"{FORMAT_VERSION}. Upgrade notebookflow to open it, unless it is damaged after offset 0."
         )
-    if manifest.get("checksum") != _checksum(manifest):
-        raise ArchiveError(f"{path} is damaged, at or after offset 0: it fails its checksum.")
-    for key, kind in _REQUIRED.items():
-        if not isinstance(manifest.get(key), kind):
-            raise ArchiveError(f"{path} is damaged at offset 0: {key!r} is missing or is not a {kind.__name__}.")
+    try:
+        if manifest.get("checksum") != _checksum(manifest) or data != _bytes(manifest):
+            raise ArchiveError(f"{path} is damaged, at or after offset 0: it fails its checksum.")
+        check_manifest(manifest)
+    except (Malformed, RecursionError) as error:
+        raise ArchiveError(f"{path} is damaged at offset 0: {error}.") from None
     return manifest

@@ -50,13 +50,13 @@ def runs(folder_or_flow: HasJournals | str | os.PathLike[str] = "journals") -> p
 def listings(folder_or_flow: HasJournals | str | os.PathLike[str]) -> list[Listing]:
     """The rows of `runs`."""
     if isinstance(folder_or_flow, str | os.PathLike):
-        paths = _find(Path(folder_or_flow).absolute())
+        paths = find_runs(Path(folder_or_flow).absolute())
     else:
         paths = run_paths(folder_or_flow.journals.absolute() / RUNS)
     return [_listing(path) for path in sorted(paths, key=lambda path: path.name)]
 
 
-def _find(folder: Path) -> list[Path]:
+def find_runs(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise ArchiveError(f"{folder} is not a folder. Give a flow, or the folder that holds its journals.")
     if (folder / MANIFEST).exists():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from notebookflow.archive import effects, lineage, lock, losses
+from notebookflow.archive import checkpoints, effects, lineage, lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
 from notebookflow.archive.export import export
@@ -77,6 +77,7 @@ class Archive:
         history.check_lengths(exact=history.manifest["status"] != "running")
         for journal in history.journals.values():
             journal.check()
+        checkpoints.check(self.path, history.manifest, history.origins)
 
     def frame(
         self, stage: str, envelope: bool = False, columns: Sequence[str] | None = None, rows: Selection = None
@@ -166,7 +167,7 @@ class Archive:
             raise TypeError("An archive is read without your code, so key= takes a field name or a list of them.")
         after = other if isinstance(other, Archive) else Archive(other)
         fields = [key] if isinstance(key, str) else list(key or ())
-        return Diff(self, after, list(Comparison(self._snapshot(), after._snapshot(), fields, rtol).differences(stage)))
+        return Diff(self, after, list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage)))
 
     def sql(self, query: str, parameters: Parameters = None, envelope: bool = False) -> pd.DataFrame:
         """Run a DuckDB query in which each stage is a table: `seq`, and then the columns of its frame.
@@ -187,7 +188,7 @@ class Archive:
         """
         return export(History(self.path, self.manifest), Path(folder), format, envelope)
 
-    def _snapshot(self) -> History:
+    def snapshot(self) -> History:
         """The commits so far, in an object that no later read will move on."""
         manifest = self.manifest
         return History(self.path, manifest) if manifest["status"] == "running" else self.history()

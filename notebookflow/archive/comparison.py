@@ -86,8 +86,8 @@ class Comparison:
             yield from self._of_stage(name) if name in self._shared else self._of_lone_stage(name)
 
     def _schemas(self, stage: str) -> list[Any]:
-        entries = [history.manifest["stages"].get(stage, {}) for history in self._histories]
-        return [schema for entry in entries for schema in entry.get("schemas", ())]
+        having = (history for history in self._histories if stage in history.manifest["stages"])
+        return [schema for history in having for schema in StageReader(history, stage).codec.schemas]
 
     def _has_key(self, stage: str) -> bool:
         return any(schema.get("extra") or schema["fields"].keys() >= set(self._key) for schema in self._schemas(stage))

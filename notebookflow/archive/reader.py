@@ -13,8 +13,9 @@ from notebookflow.archive import journal
 from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.layout import ERRORS, side
 from notebookflow.archive.manifest import Manifest
+from notebookflow.archive.versions import every_version
 from notebookflow.errors import ArchiveError
-from notebookflow.events.codec import Codec, Events, Indices
+from notebookflow.events.codec import Events, Indices
 
 Selection = slice | Iterable[int] | None
 
@@ -66,8 +67,7 @@ class StageReader:
         self.history = history
         self.name = name
         self.kind: str = stages[name]["kind"]
-        self.codec = Codec(stages[name]["schemas"])
-        self.journal = history.journal(name)
+        self.codec, self.journal = every_version(history, name)
         self.upstream: list[str] = [edge["from"] for edge in input_edges(history.manifest, name)]
 
     @property

@@ -107,6 +107,8 @@ _STAGE = {
     "code": {str: str},
     "fingerprint": str,
 }
+_DEFAULT = {"schema": _is_schema, "value": _is_tagged}
+_VERSION = {"stop": is_count, "schemas": _STAGE["schemas"], "added": {str: {str: {str: _DEFAULT}}}}
 _ORIGINAL = {"path": str, "upto": _or_none(lambda upto: type(upto) is int), "origins": is_count, "deliver": bool}
 _MANIFEST = {
     "run_id": _RUN_ID.fullmatch,
@@ -117,6 +119,7 @@ _MANIFEST = {
     "ended?": _is_time,
     "versions?": {str: str},
     "stages": {_is_name: _STAGE},
+    "earlier_schemas?": {str: [_VERSION]},
     "edges": [{"from": str, "to": str, "kind": {"stream", "catalog", "feedback"}, "types": [is_text]}],
     "sealed": {str: {"segment": lambda n: is_count(n) and n < SEGMENTS_MAX, "length": is_count, "head": str}},
     "files?": {_FILE.fullmatch: is_count},

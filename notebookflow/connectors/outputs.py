@@ -81,7 +81,17 @@ class LineFile(OutputFile):
         return file.getvalue()
 
     def is_own(self, context: SinkContext) -> bool:
-        return self._whole_part(context) is not None
+        return self._own_part(context) is not None
+
+    def _own_part(self, context: SinkContext) -> Mark | None:
+        """A run that crashed before its model was changed wrote its last rows by the earlier model."""
+        if (mark := self._whole_part(context)) is None and (earlier := context.before_change()):
+            return self._whole_part(earlier)
+        return mark
+
+    def _has_header(self, codec: Codec) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(len(header := self.header(codec))) == header
 
     def _pieces(self, context: SinkContext, mark: Mark) -> Iterator[tuple[int, bytes]]:
         if not mark.length:
@@ -113,9 +123,12 @@ class LineFile(OutputFile):
 
     def open(self, context: SinkContext) -> Outlet:
         exists = self.path.exists()
-        kept = self._whole_part(context) if exists and context.note else None
+        kept = self._own_part(context) if exists and context.note else None
         if exists and not kept and not self.overwrite:
             raise self.refusal(context)
+        if kept and kept.length and not self._has_header(context.codec):
+            self.path.unlink()  # Its columns have changed, so it is written again from the journal.
+            exists, kept = False, None
         if kept:
             disk.trim(self.path, kept.length)
             context.remember(kept.note(is_closed=False))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from notebookflow.errors import ResumeError
 from notebookflow.events import tagged
 from notebookflow.events.codec import Events
 from notebookflow.events.records import is_record, record_class
+
+Fields = Collection[tuple[str, str]]  # Each is a class's name and a field's.
 
 
 def refusal(cause: str) -> ResumeError:
@@ -20,13 +22,22 @@ def refusal(cause: str) -> ResumeError:
     )
 
 
-def first_mismatch(recorded: Events, now: Events, first_seq: int, ignore_generated: bool = False) -> str | None:
-    """With `ignore_generated`, a field that its default factory filled in both times may differ."""
+def first_mismatch(
+    recorded: Events,
+    now: Events,
+    first_seq: int,
+    ignore_generated: bool = False,
+    lacking: Callable[[int], Fields] = lambda seq: (),
+) -> str | None:
+    """With `ignore_generated`, a field that its default factory filled in both times may differ.
+
+    So may the fields that `lacking` gives for a seq, which its model did not have when the row was recorded.
+    """
     if recorded.array.equals(now.array):
         return None
     # Not equal to Arrow is not yet different: NaN never equals itself, and `_unset` does not count.
     for seq, pair in enumerate(zip(recorded.decode(), now.decode(), strict=False), first_seq):
-        for path, before, after in _differences(*pair, "", ignore_generated):
+        for path, before, after in _differences(*pair, "", ignore_generated, lacking(seq)):
             where = f"field {path.lstrip('.')!r} of seq {seq}" if path else f"seq {seq}"
             return f"{where} was {reprlib.repr(before)} and is now {reprlib.repr(after)}"
     if len(recorded) != len(now):
@@ -35,16 +46,24 @@ def first_mismatch(recorded: Events, now: Events, first_seq: int, ignore_generat
     return None
 
 
-def _differences(before: Any, after: Any, path: str, ignore_generated: bool) -> Iterator[tuple[str, Any, Any]]:
+def _differences(
+    before: Any, after: Any, path: str, ignore_generated: bool, lacking: Fields
+) -> Iterator[tuple[str, Any, Any]]:
     kind: Any = type(after)
     if type(before) is kind and is_record(kind):
         access = record_class(kind)
         for name in [*access.fields, *(["model_extra"] if access.has_extra else [])]:
+            if (kind.__name__, name) in lacking:
+                continue
             if not (ignore_generated and access.is_model and _was_generated(before, after, name)):
-                yield from _differences(getattr(before, name), getattr(after, name), f"{path}.{name}", ignore_generated)
+                values = getattr(before, name), getattr(after, name)
+                yield from _differences(*values, f"{path}.{name}", ignore_generated, lacking)
     elif type(before) is kind and kind in (list, tuple) and len(before) == len(after):
         for index, pair in enumerate(zip(before, after, strict=True)):
-            yield from _differences(*pair, f"{path}[{index}]", ignore_generated)
+            yield from _differences(*pair, f"{path}[{index}]", ignore_generated, lacking)
+    elif lacking and type(before) is kind is dict and list(map(repr, before)) == list(map(repr, after)):
+        for key, *values in zip(after, before.values(), after.values(), strict=True):
+            yield from _differences(values[0], values[1], f"{path}[{key!r}]", ignore_generated, lacking)
     elif tagged.dumps(before, None) != tagged.dumps(after, None):
         yield path, before, after
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -23,9 +24,8 @@ from notebookflow.engine.refolding import refold, stored_lineage
 from notebookflow.engine.runner import CONSOLE_LINES_MAX, Runner
 from notebookflow.engine.script import Script, consumed_before, origins_upto
 from notebookflow.engine.step import Step
+from notebookflow.engine.upgrading import as_today, earlier_schemas, inputs_as_today
 from notebookflow.errors import ArchiveError, FlowWarning, ResumeError, WiringError
-from notebookflow.events.codec import Codec
-from notebookflow.events.schema import first_difference
 from notebookflow.events.tagged import as_python
 from notebookflow.graph.topology import Topology
 
@@ -38,17 +38,6 @@ def newest(journals: Path, flow: str) -> Archive:
     raise ArchiveError(f"Flow {flow!r} has no runs in {journals}. Start one with flow.run() or flow.start().")
 
 
-def _schema_change(stage: str, recorded: Manifest, topology: Topology) -> str | None:
-    before, after = Codec(recorded["stages"][stage]["schemas"]), topology.codecs[stage]
-    if list(before.events) != list(after.events):
-        return f"{stage!r} had the event type {' | '.join(before.events)}, and now has {' | '.join(after.events)}"
-    for (name, old), (_, new) in zip(before.shapes, after.shapes, strict=True):
-        if old != new:
-            difference = first_difference(before.events[name].schema, after.events[name].schema)
-            return f"the {name} of {stage!r} is not the one recorded: {difference}"
-    return None
-
-
 def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_live: bool) -> dict[str, Any]:
     """What the manifest of a replay or a fork says of where it came from."""
     history, upto = archive.history(), as_python(upto)
@@ -56,9 +45,7 @@ def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_l
     for source in dict.fromkeys(span.stage for span in history.spans if span.origin < origins and span.kind != TIMER):
         if source not in topology.sources:
             raise WiringError(f"The archive has the source {source!r}, which this flow lacks.")
-    for source in topology.sources.keys() & history.journals.keys():
-        if change := _schema_change(source, history.manifest, topology):
-            raise WiringError(f"The archive cannot be replayed: {change}.")
+    inputs_as_today(topology, history, check=True)
     if goes_live:  # The ends that `finish` gave live sources are left out, so that they can go on.
         for span in reversed([span for span in history.spans if span.origin < origins]):
             if span.kind != END or not topology.sources[span.stage].live:
@@ -69,6 +56,7 @@ def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_l
 
 
 def replay(runner: Runner, history: History) -> None:
+    history = inputs_as_today(runner.topology, history)
     runner.schedule.script = Script(runner.topology, history, 0, runner.replayed_origins)
     runner.ledger.past = Recall(history, lends=runner.writer.manifest["replay"]["call_effects"])
     runner.schedule.leave_out(set(runner.topology.sources))
@@ -87,6 +75,7 @@ def succeed(topology: Topology, archive: Archive, description: Manifest) -> Writ
         history = History(folder, manifest := read_manifest(folder))
         history.check_lengths(exact=False)
         _check_resumable(topology, history, description)
+        description = description | earlier_schemas(topology, history)
         stages = description["stages"]
         changed = [name for name in stages if stages[name]["fingerprint"] != manifest["stages"][name]["fingerprint"]]
         if changed:
@@ -132,7 +121,7 @@ def _check_resumable(topology: Topology, history: History, now: Manifest) -> Non
 
 
 def check_same_shape(topology: Topology, history: History, now: Manifest) -> None:
-    """Refuse a flow whose stages could not read this history as their own."""
+    """Refuse a flow whose stages and edges are not those of this history."""
     before = history.manifest
     if before["flow"] != now["flow"]:
         raise refusal(f"the archive is of the flow {before['flow']!r}, not {now['flow']!r}")
@@ -148,21 +137,21 @@ def check_same_shape(topology: Topology, history: History, now: Manifest) -> Non
         if inputs[0] != inputs[1]:
             was, is_now = (", ".join(repr(upstream) for upstream, _ in each) for each in inputs)
             raise refusal(f"the topology changed: {name!r} was fed by {was}, and is now fed by {is_now}")
-        if history.journal(name).rows and (change := _schema_change(name, before, topology)):
-            raise refusal(change)
 
 
 def catch_up(runner: Runner) -> None:
     """Bring a resume to where its archive ends, or ready a fork. Every refusal comes before anything is delivered."""
     topology, writer, schedule = runner.topology, runner.writer, runner.schedule
-    history = History(writer.folder, writer.manifest)
+    history = as_today(topology, History(writer.folder, writer.manifest))
+    started = time.perf_counter()
     runner.machine.operators |= refold(topology, history, runner.max_rounds, history.origins, runner.check_stop)
+    runner.checkpointer.caught_up(history, time.perf_counter() - started)
     runner.set_policy(runner.on_error)
     runner.ledger.restore(history)
     taken, ended = history.consumed, set(history.ended)
     fork = writer.manifest.get("fork", {})
     if (fork and "resume" not in writer.manifest) or history.origins < runner.replayed_origins:
-        parent = Archive(fork["path"]).history()
+        parent = inputs_as_today(topology, Archive(fork["path"]).history())
         schedule.script = Script(topology, parent, history.origins, runner.replayed_origins, has_live_rows=True)
         runner.ledger.past = Recall(parent, lends=True)
         taken = consumed_before(parent, runner.replayed_origins)

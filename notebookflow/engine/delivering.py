@@ -7,21 +7,25 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from notebookflow.archive.cursors import STRIDE
 from notebookflow.archive.history import History
 from notebookflow.archive.journal import payload
 from notebookflow.archive.layout import ERRORS, side
+from notebookflow.archive.versions import versions
 from notebookflow.archive.writer import Writer
 from notebookflow.engine.batches import EDGE, ORIGIN, SEQ, Failure, Refs, failure_at
 from notebookflow.engine.guarding import call_at
+from notebookflow.engine.upgrading import as_today
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.middleware import Middleware, through
 from notebookflow.graph.resilience import RateLimit
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext, delivery_id
 from notebookflow.graph.stages import Delivery, Sink
+from notebookflow.graph.topology import Topology
 
 Show = Callable[[str, str, bool], None]  # A console's name, its text, and whether that is replayed.
 
@@ -101,11 +105,12 @@ class BatchDeliverer(Deliverer):
 
     middleware: tuple[Middleware, ...] = ()
 
-    def __init__(self, sink: Sink, writer: Writer, show: Show, delivers_replayed: bool, codec: Codec) -> None:
+    def __init__(self, sink: Sink, writer: Writer, show: Show, delivers_replayed: bool, topology: Topology) -> None:
         super().__init__(sink, writer, show, delivers_replayed)
         assert sink.destination is not None
         self._destination: Destination = sink.destination
-        self._codec = codec
+        self._topology = topology
+        self._codec = topology.codecs[sink.name]
         self._outlet: Outlet | None = None
         self._queue: deque[tuple[Events, Refs]] = deque()
         self._failed: set[tuple[int, int]] = set()  # Recorded failures, which a lower `held` must not bring back.
@@ -137,8 +142,20 @@ class BatchDeliverer(Deliverer):
         return History(self._writer.folder, self._writer.manifest)
 
     def _recorded(self, start: int, stop: int | None) -> Iterator[Events]:
-        for batch in self._history().journal(self.sink.name).batches(start, stop):
+        for batch in as_today(self._topology, self._history()).journal(self.sink.name).batches(start, stop):
             yield payload(self._codec, [batch])
+
+    def _before_change(self) -> SinkContext | None:
+        *earlier, _ = versions(self._writer.manifest, self.sink.name)
+        if not earlier:
+            return None
+        codec, first = Codec(earlier[-1].schemas), earlier[-2].stop if earlier[1:] else 0
+
+        def recorded(start: int, stop: int | None) -> Iterator[Events]:
+            batches = self._history().journal(self.sink.name).batches(start, earlier[-1].stop) if start >= first else ()
+            return (payload(codec, [batch]) for batch in batches)
+
+        return replace(self._context(), codec=codec, recorded=recorded)
 
     def _context(self) -> SinkContext:
         return SinkContext(
@@ -151,6 +168,7 @@ class BatchDeliverer(Deliverer):
             recorded=self._recorded,
             note=self._kept.get("note"),
             remember=lambda note: self._keep(note=note),
+            before_change=self._before_change,
         )
 
     def check(self) -> None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from notebookflow.archive.filenames import FILE, first_marked
 from notebookflow.archive.history import Position
 from notebookflow.archive.journal import Cursor, Journal, payload
+from notebookflow.archive.versions import lacking
 from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.errors import InvalidInput, Problem, ResumeError
@@ -62,7 +63,8 @@ class Feeder:
         self.source = source
         self.feed = feed
         self._validator = validator
-        self._context = FeedContext(source, identity, validator)
+        self.processed = 0
+        self._context = FeedContext(source, identity, validator, processed=lambda: self.processed)
         self.reader: Reader | None = None
         self.in_chunk = False
         self.recorded: Position | None = None  # The last position that is in the journal.
@@ -161,7 +163,7 @@ class Feeder:
                 continue
             if seq >= trusted:
                 before = payload(codec, recorded.read(len(item.events)))
-                if found := first_mismatch(before, item.events, seq, ignore_generated=True):
+                if found := first_mismatch(before, item.events, seq, ignore_generated=True, lacking=lacking(journal)):
                     label = f" ({self._file})" if self._file else label
                     raise refusal(f"the input of {self.source!r}{label} has changed: {found}")
             seq += len(item.events)

@@ -6,15 +6,16 @@ import contextlib
 import copy
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pydantic
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.comparison import UNRECORDED_CALL, Difference
+from notebookflow.archive.comparison import UNRECORDED_CALL, Comparison, Difference
+from notebookflow.archive.diff import Diff
 from notebookflow.archive.layout import default_journals
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.writer import Writer
@@ -25,7 +26,9 @@ from notebookflow.engine.refolding import keeping_state, refold
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.script import consumed_before, origins_upto
+from notebookflow.engine.upgrading import as_today, for_verifying, upgrades_by_type
 from notebookflow.errors import InvalidInput, MissingEffect, ResumeError, WiringError
+from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
@@ -35,9 +38,6 @@ from notebookflow.graph.stages import OnError, Sink, Stage, check_choice, check_
 from notebookflow.graph.topology import Topology, gather
 from notebookflow.graph.triggers import positive
 from notebookflow.version import __version__
-
-if TYPE_CHECKING:
-    from notebookflow.archive.diff import Diff
 
 FEEDBACK_ROUNDS_MAX = 1000
 
@@ -65,6 +65,7 @@ class Flow:
         middleware: MiddlewareLike = None,
         max_batch: int | None = None,
         max_rounds: int = FEEDBACK_ROUNDS_MAX,
+        upgrade: Mapping[type, Upgrade] | None = None,
     ) -> None:
         check_name("flow", name)
         check_choice("on_error", on_error, "stop", "record")
@@ -77,7 +78,9 @@ class Flow:
         self.middleware = as_middleware(middleware)
         self.max_batch = None if max_batch is None else positive("max_batch=", max_batch)
         self.max_rounds = positive("max_rounds=", max_rounds)
-        self.topology = wiring.check(Topology(gather(whole.stages), whole.links))
+        topology = wiring.check(Topology(gather(whole.stages), whole.links))
+        self.upgrades = upgrades_by_type(topology, upgrade)
+        self.topology = topology
 
     def __setattr__(self, name: str, value: object) -> None:
         if "topology" in vars(self):
@@ -144,7 +147,9 @@ class Flow:
     def _diff(self, original: Archive, runner: Runner) -> Diff:
         replay = Run(self, runner)
         with replay.observed(Quiet()):
-            return original.diff(replay.finish())
+            after = replay.finish()
+        before = for_verifying(runner.topology, original.snapshot())
+        return Diff(original, after, list(Comparison(before, after.history(), (), 0).differences(None)))
 
     def fork(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
         """A paused run that replays the archive with today's code, and then goes live under a new identity."""
@@ -180,6 +185,7 @@ class Flow:
         name, origins = keeping_state(topology, stage), origins_upto(history, upto)
         try:
             continuing.check_same_shape(topology, history, self._manifest(topology))
+            history = as_today(topology, history)
             return refold(topology, history, self.max_rounds, origins, on_progress)[name].state()
         except ResumeError as refused:
             raise ResumeError(
@@ -195,7 +201,9 @@ class Flow:
             log.warning("Flow %r has placeholders, which emit nothing: %s.", self.name, ", ".join(sketches))
         if topology.definitions.have_changed():
             topology = wiring.check(Topology(topology.declared, topology.links))
-        return with_middleware(topology, self.middleware)
+        topology = with_middleware(topology, self.middleware)
+        topology.upgrades = self.upgrades
+        return topology
 
     def _archive(self, archive: ArchiveLike) -> Archive:
         if archive is None:

@@ -1,23 +1,29 @@
 """Rebuilding state from a run's journals, by the same ticks that made them.
 
 Transforms are not called: their recorded outputs stand in. Folds and joins run, and must emit what they did before.
+A stage whose state is in a checkpoint runs only from there on.
 """
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from notebookflow.archive.checkpoints import Checkpoint
 from notebookflow.archive.history import History
 from notebookflow.archive.journal import Cursor, payload
 from notebookflow.archive.layout import ERRORS, FOLDED, side
+from notebookflow.archive.versions import lacking
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Inputs, Operator, Outcome, Refs, stack
+from notebookflow.engine.checkpointing import START, keepers, restored
 from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.engine.feeding import End
 from notebookflow.engine.ledger import Ledger
+from notebookflow.engine.matching import Matcher
 from notebookflow.engine.pacing import Pace, collector_paused
 from notebookflow.engine.recall import Recall
 from notebookflow.engine.recording import lineage_rows
@@ -46,10 +52,10 @@ def stored_lineage(topology: Topology, stage: str, batches: Sequence[pa.RecordBa
 class _Recorded(Operator):
     """Gives back the outputs that its inputs had."""
 
-    def __init__(self, topology: Topology, stage: str, history: History) -> None:
+    def __init__(self, topology: Topology, stage: str, history: History, rows: Counter[str]) -> None:
         self._topology = topology
         self._stage = stage
-        self._cursor = Cursor(history.journal(stage))
+        self._cursor = Cursor(history.journal(stage), rows[stage])
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         newest = np.full(len(self._topology.inputs[self._stage]), -1)
@@ -69,19 +75,25 @@ class _Recorded(Operator):
 class _Checked(Operator):
     """Runs a real operator on the inputs that did not fail before, and holds it to its journal."""
 
-    def __init__(self, topology: Topology, stage: str, history: History) -> None:
+    def __init__(self, topology: Topology, stage: str, history: History, rows: Counter[str], inner: Operator) -> None:
         self._topology = topology
         self._stage = stage
-        self.inner = operator_for(topology, stage)
-        self._emitted = Cursor(history.journal(stage))
-        self._folded = Cursor(history.journal(side(stage, FOLDED)))
+        self.inner = inner
+        self._emitted = Cursor(history.journal(stage), rows[stage], rows[stage])
+        self._lacking = lacking(history.journal(stage))
+        self._folded = Cursor(
+            history.journal(side(stage, FOLDED)), rows[side(stage, FOLDED)], rows[side(stage, FOLDED)]
+        )
         self._failed: dict[int, list[int]] = {}
-        for batch in history.journal(side(stage, ERRORS)).batches():
+        for batch in history.journal(side(stage, ERRORS)).batches(rows[side(stage, ERRORS)]):
             for edge, seq in zip(batch["_edge"].to_pylist(), batch["_parent"].to_pylist(), strict=True):
                 self._failed.setdefault(edge, []).append(seq)
         self._failed_seqs = {edge: np.sort(seqs) for edge, seqs in self._failed.items()}
+        failed = ((edge, seq) for edge, seqs in self._failed.items() for seq in seqs)
+        if isinstance(self.inner, Matcher):
+            self.inner.forget(set(failed))
         if isinstance(self.inner, Sessions):  # An input that failed at the close had shaped its session before.
-            self.inner.failed_before = {(edge, seq) for edge, seqs in self._failed.items() for seq in seqs}
+            self.inner.failed_before = set(failed)
             self.inner.keep_going, self._failed_seqs = True, {}
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
@@ -115,7 +127,7 @@ class _Checked(Operator):
 
     def _compare(self, events: Events, lineage: Refs) -> None:
         seq, batches = self._emitted.position, self._emitted.read(len(events))
-        if found := first_mismatch(payload(events.codec, batches), events, seq):
+        if found := first_mismatch(payload(events.codec, batches), events, seq, lacking=self._lacking):
             raise refusal(f"{self._stage!r} no longer emits what was recorded: {found}")
         moved = np.flatnonzero(stored_lineage(self._topology, self._stage, batches)[ORIGIN] != lineage[ORIGIN])
         if len(moved):
@@ -142,17 +154,40 @@ def refold(
     on_progress: Callable[[int], None] = bool,  # type: ignore[assignment]
 ) -> dict[str, Operator]:
     """The operator of each stateful stage and join, as it was after the first `origins` origins."""
-    keeping = [name for name, stage in topology.stages.items() if isinstance(stage, Stateful | Join)]
-    if not keeping:
-        return {}
-    needed = topology.reach(*keeping) - topology.sources.keys()
-    checked = {name: _Checked(topology, name, history) for name in keeping}
+    keeping = keepers(topology)
+    checkpoint, operators = restored(topology, history, origins)
+    if lacking := [name for name in keeping if name not in operators]:
+        # Those upstream run too, to give them their inputs.
+        fresh = {name: operator_for(topology, name) for name in topology.reach(*lacking) if name in keeping}
+        if checkpoint.origins:
+            _fold_between(topology, history, max_rounds, fresh, START, checkpoint.origins, on_progress)
+        operators |= fresh
+    if operators:
+        _fold_between(topology, history, max_rounds, operators, checkpoint, origins, on_progress)
+    return operators
+
+
+def _fold_between(
+    topology: Topology,
+    history: History,
+    max_rounds: int,
+    folds: dict[str, Operator],
+    start: Checkpoint,
+    origins: int,
+    on_progress: Callable[[int], None],
+) -> None:
+    """Take operators that stand at `start` on to `origins`."""
+    needed, rows = topology.reach(*folds) - topology.sources.keys(), Counter(start.rows)
+    checked = {name: _Checked(topology, name, history, rows, inner) for name, inner in folds.items()}
     operators: dict[str, Operator] = {
-        name: checked.get(name) or _Recorded(topology, name, history) for name in topology.stages if name in needed
+        name: checked.get(name) or _Recorded(topology, name, history, rows)
+        for name in topology.stages
+        if name in needed
     }
     for operator in operators.values():
         operator.keep_going = True  # Past feedback that did not drain, which was recorded if it is met here.
-    machine, script = Machine(topology, max_rounds, operators), Script(topology, history, 0, origins)
+    machine, script = Machine(topology, max_rounds, operators), Script(topology, history, start.origins, origins)
+    machine.origins, machine.emitted, machine.ended = start.origins, rows.copy(), set(start.ended)
     machine.ledger = ledger = Ledger(topology, None, Recall(history))
     pace = Pace(REFOLD_EVENTS)  # Slow handlers get short batches, so that a stop need not wait for long.
     while script.spans:
@@ -172,4 +207,3 @@ def refold(
         on_progress(machine.origins)
     for operator in checked.values():
         operator.check_reached(origins)
-    return {name: operator.inner for name, operator in checked.items()}

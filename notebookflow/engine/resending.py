@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from notebookflow.archive.history import EVENTS
 from notebookflow.archive.journal import payload
+from notebookflow.engine.upgrading import as_today
 from notebookflow.errors import InvalidInput
 from notebookflow.graph.feeds import Inbox
 
@@ -24,7 +25,7 @@ def resend(run: Run, errors: pd.DataFrame | None) -> int:
     with run.runner.turn():
         run.runner.prepare()
     errors = run.archive.errors() if errors is None else errors
-    history, topology = run.archive.history(), run.runner.topology
+    history, topology = as_today(run.runner.topology, run.archive.history()), run.runner.topology
     starts = [span.origin for span in history.spans]
     due: dict[int, tuple[str, int, str]] = {}
     for stage, origin in errors.loc[~errors["fatal"].astype(bool), ["stage", "origin"]].itertuples(index=False):

@@ -19,7 +19,9 @@ from notebookflow.archive.layout import ADMISSIONS, count_key
 from notebookflow.archive.writer import Writer
 from notebookflow.engine import failures
 from notebookflow.engine.admission import Admissions
+from notebookflow.engine.backpressure import Backpressure
 from notebookflow.engine.batches import ORIGIN, SEQ, Failure, Refs
+from notebookflow.engine.checkpointing import Checkpointer
 from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
 from notebookflow.engine.feeding import End, Fault, Piece
 from notebookflow.engine.guarding import call_at, guarded, guards_reading
@@ -66,15 +68,17 @@ class Runner:
         self.max_rounds = max_rounds
         self.machine = Machine(topology, max_rounds)
         self.ledger = self.machine.ledger = Ledger(topology, writer)
+        self.checkpointer = Checkpointer(self.machine, writer)
         self.changed = threading.Condition()  # Input has arrived, a tick is done, or the status has changed.
-        self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self._on_arrival)
+        self.followers = Backpressure(topology, writer, lambda: self.emitted)
+        self.admissions = Admissions(topology, writer.lanes[ADMISSIONS], self._on_arrival, self.followers)
         self._envelopes: dict[str, dict[str, pa.DataType]] = {}
         self.schedule = Schedule(topology, self.admissions, manifest["identity"], self.records)
         replay = manifest.get("replay") or manifest.get("fork") or {}
         self.replayed_origins: int = replay.get("origins", 0)
         delivers = replay.get("deliver", False)
         self.deliverers = {
-            name: BatchDeliverer(stage, writer, self._show, delivers, topology.codecs[name])
+            name: BatchDeliverer(stage, writer, self._show, delivers, topology)
             if stage.destination
             else Deliverer(guarded(stage, topology.middleware.get(name, ())), writer, self._show, delivers)
             for name, stage in topology.stages.items()
@@ -179,6 +183,7 @@ class Runner:
 
     def prepare(self) -> None:
         """Catch up, if that is still to do. The caller has the turn."""
+        self.checkpointer.begin()
         if self.catch_up and self.is_open:
             with self._closing_on_error():
                 self.is_catching_up = True
@@ -213,6 +218,7 @@ class Runner:
             if self.batched and not (is_bulk and self.schedule.has_input and self.may_queue_more()):
                 self.flush(step)
             if step is not None and step.events:
+                self.schedule.note_processed()
                 seconds = time.perf_counter() - started
                 self._pace.observe(step.events, seconds)
                 self._tell(Observer.on_tick, seconds)
@@ -220,14 +226,26 @@ class Runner:
                 has_ended = len(self.machine.ended) == len(self.topology.sources)
                 check_balance(self.topology, self.counts, self.emitted, has_ended)
                 self.close(Signal.INPUT_ENDED)
+            elif step is not None and self.is_open:
+                self.checkpointer.work += time.perf_counter() - started
+                if not step.ended:  # The run may be about to complete.
+                    self.checkpointer.consider(self.emitted)
         return step
+
+    def wait_for_followers(self) -> None:
+        """Pause briefly if a lease kept the last tick from its input. The caller does not have the turn."""
+        if seconds := self.followers.held_seconds:
+            time.sleep(seconds)
 
     def _tick(self, limit: int, by_clock: bool) -> Step | None:
         replayed = self.schedule.is_replaying
         self.waits.is_live = not replayed
         limit = 1 if self._gates and not replayed else limit
         firing = self.timers.take() if by_clock and not replayed and not self.schedule.is_over else None
-        intake = firing or self.schedule.next(limit)
+        leases = self.followers.leases()
+        rooms = self.followers.rooms(leases) if leases else {}
+        intake = firing or self.schedule.next(limit, rooms)
+        self.followers.note(is_held=intake is None and 0 in rooms.values() and self.schedule.has_input)
         if intake is None:
             return None
         step, recording = Step(self.topology), Recording(self.topology)
@@ -256,6 +274,8 @@ class Runner:
         for stage, outcomes in tick.outcomes.items():
             recording.add(stage, outcomes)
         self._commit(recording, record, step)
+        if leases and any(lease.stage in recording.emitted for lease in leases):
+            self.writer.sync()  # A follower reads only what is synced.
         self.timers.note(self.emitted)
         for name, deliverer in self.deliverers.items():
             if name in recording.emitted:
@@ -307,9 +327,11 @@ class Runner:
         record = {key: value for key, value in (record | {"counts": recording.counts}).items() if value}
         if record:
             self.writer.commit(recording.batches, record)
-            for stage, (events, _) in recording.emitted.items():
-                self.emitted[stage] += len(events)
-                step.note(stage, events)
+            self.checkpointer.count(recording.batches)
+            with self.followers.counting:
+                for stage, (events, _) in recording.emitted.items():
+                    self.emitted[stage] += len(events)
+                    step.note(stage, events)
             self.counts.update(recording.counts)
             step.counts.update(recording.counts)
             self.events += step.events
@@ -405,6 +427,9 @@ class Runner:
             self.flush()
             if not self.is_open:  # A stop cut short a wait of the flush.
                 return
+        if signal == Signal.STOP and not self.is_state_stale and not self.catch_up:
+            with self._closing_on_error():
+                self.checkpointer.consider(self.emitted, is_stopping=True)
         self.is_stopping = True  # Nothing is left waiting on middleware.
         self.notify()
         status = after(self.status, signal)

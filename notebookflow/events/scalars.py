@@ -137,13 +137,13 @@ class Choice(Column):
         self.stored = stored
         self.type = stored.type
         self._members = frozenset(members)
-        self._enum = enum
+        self.enum = enum
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
-        if self._enum:
-            if not all_of(self._enum, values):
+        if self.enum:
+            if not all_of(self.enum, values):
                 notes.convert()
-                values = [_member(value, self._enum) for value in values]
+                values = [_member(value, self.enum) for value in values]
             values = list(map(attrgetter("_value_"), values))
         array = self.stored.encode(values, notes)
         if not self._members.issuperset(values):
@@ -153,9 +153,9 @@ class Choice(Column):
 
     def decode(self, array: pa.Array) -> list[Any]:
         values = self.stored.decode(array)
-        if self._enum is None:
+        if self.enum is None:
             return values
-        members = {value: self._enum(value) for value in set(values)}
+        members = {value: self.enum(value) for value in set(values)}
         return list(map(members.__getitem__, values))
 
 

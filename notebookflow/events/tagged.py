@@ -24,6 +24,7 @@ import numpy as np
 import pydantic
 from pydantic_core import TzInfo
 
+from notebookflow.events.defaults import Incompatible, filled
 from notebookflow.events.records import (
     extra_fields,
     given_fields,
@@ -278,6 +279,11 @@ def _instance(node: dict[str, Any], cls: Any) -> Any:
         if tuple(node["v"]) != cls._fields:
             raise Unstorable(f"holds a {cls.__name__} recorded with other fields: {', '.join(node['v'])}")
         return tuple.__new__(cls, node["v"].values())
+    if list(node["v"]) != record_class(cls).fields:  # The class has changed since, and no schema says so.
+        try:
+            return filled(cls, node["v"], "", node.get("given"), node.get("extra"))
+        except Incompatible as error:
+            raise Unstorable(f"holds a {cls.__name__} recorded with other fields: {error}") from None
     columns = {name: [value] for name, value in node["v"].items()}
     return record_class(cls).build(columns, 1, [set(node.get("given", ()))], [node.get("extra")])[0]
 

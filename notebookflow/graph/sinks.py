@@ -30,6 +30,7 @@ class SinkContext:
     recorded: Callable[[int, int | None], Iterator[Events]]  # The journal from seq to seq, in the batches written.
     note: Any  # What was last given to `remember` under this identity, or None.
     remember: Callable[[Any], None]  # Keeps JSON in the manifest, durably. Too slow to call for every batch.
+    before_change: Callable[[], SinkContext | None] = lambda: None  # The same, under the model before today's.
 
     def delivery_id(self, seq: int) -> str:
         """The same when a row is written again, and never another row's."""

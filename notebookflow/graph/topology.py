@@ -12,6 +12,7 @@ from notebookflow.errors import WiringError
 from notebookflow.events.codec import Codec, codec_for
 from notebookflow.events.schema import describe, event_type, first_difference, shape
 from notebookflow.events.tagged import Unstorable
+from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph.definitions import Definitions
 from notebookflow.graph.middleware import Middleware
 from notebookflow.graph.paths import CATALOG, FEEDBACK, Link
@@ -51,6 +52,7 @@ class Topology:
         self.declared = stages
         self.links = links
         self.middleware: dict[str, tuple[Middleware, ...]] = {}  # Of the stages that have any, once a run is made.
+        self.upgrades: dict[str, Upgrade] = {}  # By event type, likewise.
         self.definitions = Definitions(stages.values())
         implied = [Link(each.catalog.name, each.name, CATALOG) for each in stages.values() if isinstance(each, Join)]
         # `catalog >> join` only says again what the join's own declaration does.

@@ -12,16 +12,32 @@ from notebookflow.archive import commitlog
 from notebookflow.archive.commitlog import FIRST_HEAD, Record, damaged
 from notebookflow.archive.layout import EFFECTS, log_file, plain_file, read_bytes
 from notebookflow.archive.manifest import Manifest
+from notebookflow.archive.packs import packs_of, repacked, unpacked
+from notebookflow.errors import ArchiveError
 from notebookflow.events import tagged
 
 READ_BYTES = 1 << 18
 
 
+class Log(NamedTuple):
+    """One file of the lane. Compaction only puts files end to end, so an offset in the whole lane never changes."""
+
+    name: str
+    base: int  # Where it starts in the whole lane.
+    size: int | None  # None while it may have a torn tail.
+    segment: int  # The last that it holds.
+    length: int = 0  # Of that segment, if it is in a pack.
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.length)
+
+
 class Line(NamedTuple):
-    """A record, where it lies, and the head of the chain after it."""
+    """A record, where it lies in its file, and the head of the chain after it."""
 
     record: Record
-    segment: int
+    log: Log
     start: int
     end: int
     head: str
@@ -46,29 +62,69 @@ class Call(NamedTuple):
     time: dt.datetime
 
 
+def _sealed(manifest: Manifest) -> Record:
+    sealed: Record = manifest["sealed"].get(EFFECTS, {"segment": 0, "length": 0, "head": FIRST_HEAD})
+    return sealed
+
+
+def sealed_files(folder: Path, manifest: Manifest) -> dict[str, int]:
+    packs, sealed, files = packs_of(folder, manifest, EFFECTS), _sealed(manifest), manifest.get("files", {})
+    lengths = {pack.file(EFFECTS): pack.size for pack in packs}
+    for segment in range(
+        unpacked(packs), min(sealed["segment"] + bool(sealed["length"]), unpacked(packs) + len(files))
+    ):
+        lengths[log_file(EFFECTS, segment)] = files.get(log_file(EFFECTS, segment), 0)
+    return lengths
+
+
+def _logs(folder: Path, manifest: Manifest) -> Iterator[Log]:
+    packs, base = packs_of(folder, manifest, EFFECTS), 0
+    for pack in packs:
+        yield Log(pack.file(EFFECTS), base, pack.size, pack.last, pack.length)
+        base += pack.size
+    segment = unpacked(packs)
+    while (folder / log_file(EFFECTS, segment + 1)).exists():
+        size = plain_file(folder / log_file(EFFECTS, segment)).stat().st_size
+        yield Log(log_file(EFFECTS, segment), base, size, segment)
+        base, segment = base + size, segment + 1
+    yield Log(log_file(EFFECTS, segment), base, None, segment)
+
+
 def lines(folder: Path, manifest: Manifest) -> Iterator[Line]:
     """Every valid record, in the order written. A torn tail ends them quietly; a fault before it is damage."""
-    sealed = manifest["sealed"].get(EFFECTS, {"segment": 0, "length": 0, "head": FIRST_HEAD})
-    segment, head, has_next = 0, FIRST_HEAD, True
-    while has_next:
-        path, end = folder / log_file(EFFECTS, segment), 0
-        has_next = (folder / log_file(EFFECTS, segment + 1)).exists()
-        for entry in _entries(path, head) if path.exists() else ():
-            if (segment, entry.end) == (sealed["segment"], sealed["length"]) and entry.head != sealed["head"]:
+    offset, head = 0, FIRST_HEAD
+    while True:
+        try:
+            for line in _lines(folder, manifest, offset, head):
+                yield line
+                offset, head = line.log.base + line.end, line.head
+        except (ArchiveError, FileNotFoundError):
+            if not (newer := repacked(folder, manifest)):
+                raise
+        else:
+            if not (newer := repacked(folder, manifest)):
+                return
+        manifest = newer
+
+
+def _lines(folder: Path, manifest: Manifest, offset: int, head: str) -> Iterator[Line]:
+    sealed, reached = _sealed(manifest), (0, 0)
+    seal = sealed["segment"], sealed["length"]
+    for log in _logs(folder, manifest):
+        path, end = folder / log.name, max(0, offset - log.base)
+        for entry in _entries(path, end, head) if log.size is not None or path.exists() else ():
+            is_seal = (log.segment, log.length) == seal and entry.end == log.size
+            if (is_seal if log.is_packed else (log.segment, entry.end) == seal) and entry.head != sealed["head"]:
                 raise damaged(path, end, "it is not the log that was sealed")
-            yield Line(entry.record, segment, end, entry.end, entry.head)
+            yield Line(entry.record, log, end, entry.end, entry.head)
             end, head = entry.end, entry.head
-        if (
-            end < plain_file(path).stat().st_size
-            if has_next
-            else (segment, end) < (sealed["segment"], sealed["length"])
-        ):
+        reached = (log.segment, log.length or end) if end else reached
+        if reached < seal if log.size is None else end < log.size:
             raise damaged(path, end, "the log is cut short, or a record fails its checksum")
-        segment += 1
 
 
-def _entries(path: Path, head: str) -> Iterator[commitlog.Entry]:
-    offset, size = 0, READ_BYTES
+def _entries(path: Path, offset: int, head: str) -> Iterator[commitlog.Entry]:
+    size = READ_BYTES
     while data := read_bytes(path, offset, size):
         start = offset
         for entry in commitlog.entries(path, data, start, head):
@@ -79,9 +135,18 @@ def _entries(path: Path, head: str) -> Iterator[commitlog.Entry]:
         size = READ_BYTES if offset > start else size * 2  # A long record, or a fault that a later sync may vouch for.
 
 
-def record_at(folder: Path, segment: int, start: int, end: int) -> Record:
-    """A record that `lines` has checked."""
-    record: Record = json.loads(read_bytes(folder / log_file(EFFECTS, segment), start, end - start).partition(b" ")[2])
+def record_at(folder: Path, manifest: Manifest, offset: int, length: int) -> Record:
+    """A record that `lines` has checked, by its offset in the whole lane."""
+    try:
+        log = next(log for log in _logs(folder, manifest) if log.size is None or offset < log.base + log.size)
+        data = read_bytes(folder / log.name, offset - log.base, length)
+        if len(data) < length:
+            raise damaged(folder / log.name, offset - log.base, "it is cut short")
+    except (ArchiveError, FileNotFoundError):
+        if newer := repacked(folder, manifest):
+            return record_at(folder, newer, offset, length)
+        raise
+    record: Record = json.loads(data.partition(b" ")[2])
     return record
 
 
@@ -91,7 +156,7 @@ def calls(folder: Path, manifest: Manifest) -> Iterator[Call]:
             try:
                 yield _call(line.record)
             except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
-                path = folder / log_file(EFFECTS, line.segment)
+                path = folder / line.log.name
                 raise damaged(path, line.start, f"a record is malformed ({error})") from None
 
 

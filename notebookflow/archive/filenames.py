@@ -24,13 +24,14 @@ def files_at(journal: Journal, seqs: Indices) -> pa.Array:
     """The file of each of these rows, reading back from their blocks only as far as the last name."""
     marks: dict[int, str] = {-1: ""}
     seen: set[int] = set()
-    firsts = np.array([block.first for block in journal.blocks], np.int64)
+    blocks = journal.blocks
+    firsts = np.array([block.first for block in blocks], np.int64)
     for index in np.unique(np.searchsorted(firsts, seqs, side="right") - 1).tolist():
         for earlier in range(index, -1, -1):
             if earlier in seen:
                 break
             seen.add(earlier)
-            batch = journal.read(journal.blocks[earlier])
+            batch = journal.read(blocks[earlier])
             if FILE not in batch.schema.names:
                 break
             rows = np.flatnonzero(batch[FILE].is_valid().to_numpy(zero_copy_only=False))

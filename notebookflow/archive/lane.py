@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,9 +13,11 @@ from notebookflow.archive import commitlog, disk
 from notebookflow.archive.commitlog import Record
 from notebookflow.archive.history import Tip
 from notebookflow.archive.journal import checksum
-from notebookflow.archive.layout import journal_file, log_file
+from notebookflow.archive.layout import EFFECTS, journal_file, log_file
 
 _LOG = ""  # No journal has this name.
+SEGMENT_BYTES_MAX = 1 << 26  # Over all its files. The commit that passes a limit is the segment's last.
+SEGMENT_COMMITS_MAX = 2048
 HASHED_ASIDE_BYTES_MIN = 1 << 21  # Below this, a thread costs more than it saves.
 
 
@@ -36,7 +38,18 @@ def _checksums(messages: list[pa.Buffer]) -> Callable[[], list[str]]:
 
 
 class Lane:
-    def __init__(self, folder: Path, name: str, sealed: Tip) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        sealed: Tip,
+        rests_on: Sequence[Lane] = (),
+        on_roll: Callable[[str, dict[str, int]], None] = lambda lane, files: None,
+    ) -> None:
+        """The lanes that it `rests_on` are synced before a segment closes, and `on_roll` is given that one's files."""
+        self._rests_on = rests_on
+        self._on_roll = on_roll
+        self._commits = 0
         self._folder = folder
         self._name = name
         self.tip = sealed
@@ -46,7 +59,7 @@ class Lane:
         self._unsynced: set[str] = set()
         self._has_new_files = False
         self._appending = threading.RLock()
-        self._syncing = threading.Lock()
+        self._syncing = threading.RLock()
         self.broken: BaseException | None = None  # Set once what is on disk is no longer known.
 
     @property
@@ -54,13 +67,15 @@ class Lane:
         return not self._unsynced
 
     def files(self) -> dict[str, int]:
-        """The committed length of each file that this lane has written."""
+        """The committed length of each file of the open segment."""
         return {self._path(name).name: length for name, length in self._lengths.items() if length}
 
     def _path(self, name: str) -> Path:
         return self._folder / (journal_file(name, self._segment) if name else log_file(self._name, self._segment))
 
     def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> None:
+        if self._is_full():
+            self._roll()
         with self._appending:
             blocks: list[tuple[str, int, pa.Buffer]] = []
             for name, batch in batches.items():
@@ -76,6 +91,28 @@ class Lane:
 
             self._append([(name, message) for name, _, message in blocks], described)
             self._unsynced.update(batches, [_LOG])
+            self._commits += 1
+
+    def _is_full(self) -> bool:
+        has_many = self._commits >= SEGMENT_COMMITS_MAX and self._name != EFFECTS  # No summary can replace its records.
+        return has_many or sum(self._lengths.values()) >= SEGMENT_BYTES_MAX
+
+    def _roll(self) -> None:
+        """Close the segment. It is durable before the next exists, since readers take one with a successor as whole."""
+        for lane in self._rests_on:
+            lane.sync()
+        with self._syncing, self._appending:
+            if not self._is_full():
+                return
+            try:
+                self.finish()
+                files = self.files()
+                self._close_files()
+                self._segment, self._lengths, self._commits = self._segment + 1, {}, 0
+                self._on_roll(self._name, files)
+            except BaseException as error:
+                self.broken = self.broken or error
+                raise
 
     def _append(self, writes: list[tuple[str, pa.Buffer]], record: Callable[[], Record]) -> None:
         if self.broken:
@@ -145,8 +182,11 @@ class Lane:
     def close(self) -> None:
         with self._syncing, self._appending:
             self.broken = self.broken or OSError("the run has ended")
-            while self._files:
-                name, file = self._files.popitem()
-                disk.close(file)
-                if not self._lengths.get(name):
-                    self._path(name).unlink(missing_ok=True)
+            self._close_files()
+
+    def _close_files(self) -> None:
+        while self._files:
+            name, file = self._files.popitem()
+            disk.close(file)
+            if not self._lengths.get(name):
+                self._path(name).unlink(missing_ok=True)

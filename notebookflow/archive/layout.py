@@ -40,12 +40,17 @@ def escape(name: str) -> str:
     return _UNSAFE.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), name)
 
 
-def journal_file(journal: str, segment: int) -> str:
-    return f"{'.'.join(map(escape, journal.split('/')))}.{segment:06}.arrows"
+def _numbered(segment: int, serial: int) -> str:
+    """A compacted file has its first segment's number, and that of the compaction, so that no name is used twice."""
+    return f"{segment:06}-{serial:06}" if serial else f"{segment:06}"
 
 
-def log_file(lane: str, segment: int) -> str:
-    return f"{lane}.{segment:06}.log"
+def journal_file(journal: str, segment: int, serial: int = 0) -> str:
+    return f"{'.'.join(map(escape, journal.split('/')))}.{_numbered(segment, serial)}.arrows"
+
+
+def log_file(lane: str, segment: int, serial: int = 0) -> str:
+    return f"{lane}.{_numbered(segment, serial)}.log"
 
 
 def new_run_id() -> str:

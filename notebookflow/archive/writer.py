@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from notebookflow.archive import commitlog, disk, layout, lock
+from notebookflow.archive import checkpoints, commitlog, disk, layout, lock
 from notebookflow.archive.commitlog import FIRST_HEAD, Record
+from notebookflow.archive.compaction import Compaction
+from notebookflow.archive.compactor import Compactor
 from notebookflow.archive.cursors import Cursors, sinks_of
 from notebookflow.archive.history import History, Tip
 from notebookflow.archive.lane import Lane
-from notebookflow.archive.layout import COMMITS, LANES
+from notebookflow.archive.layout import COMMITS, EFFECTS, LANES
 from notebookflow.archive.manifest import Manifest, read_manifest, write_manifest
 from notebookflow.errors import ResumeError
 
@@ -62,7 +64,13 @@ class Writer:
         self.folder = folder
         self.manifest = manifest
         self._lock = held
-        self.lanes = {name: Lane(folder, name, Tip(**manifest["sealed"].get(name, {}))) for name in LANES}
+        self._noting = threading.RLock()
+        self.compactor = Compactor(folder, lambda: self.manifest, self._switch)
+        lanes: dict[str, Lane] = {}
+        for name in reversed(LANES):
+            rests_on = [lanes[EFFECTS]] if name == COMMITS else []
+            lanes[name] = Lane(folder, name, Tip(**manifest["sealed"].get(name, {})), rests_on, self._rolled)
+        self.lanes = {name: lanes[name] for name in LANES}
         self.cursors = Cursors(folder, sinks_of(manifest), delivered)
         self._recorded: dict[str, int] = {}
         self._timer: threading.Timer | None = None
@@ -107,6 +115,8 @@ class Writer:
         try:
             for name in history.files():
                 disk.link(old / name, draft / name)
+            if "checkpoints" in previous:
+                manifest["checkpoints"] = checkpoints.carry(old, previous, history.origins, draft)
             write_manifest(draft, manifest)
             disk.rename(draft, folder)
         finally:
@@ -117,7 +127,10 @@ class Writer:
             if read_manifest(folder)["status"] != "running":
                 raise ResumeError(f"Run {old.name} has just been resumed, in this process or another.")
             write_manifest(old, previous | {"resumed_by": run_id})
-            return cls(folder, manifest, held, history.delivered)
+            writer = cls(folder, manifest, held, history.delivered)
+            if previous["status"] == "crashed":  # A run that only ever crashes must not pile up segments either.
+                writer.compactor.tidy(long_logs=False)
+            return writer
         except BaseException:
             held.release()
             raise
@@ -133,8 +146,23 @@ class Writer:
 
     def note(self, **facts: Any) -> None:
         """Add to the manifest while the run goes on."""
-        self.manifest = self.manifest | facts
-        write_manifest(self.folder, self.manifest)
+        with self._noting:
+            self.manifest = self.manifest | facts
+            write_manifest(self.folder, self.manifest)
+
+    def _rolled(self, lane: str, files: dict[str, int]) -> None:
+        with self._noting:
+            self.manifest = self.manifest | {"files": self.manifest.get("files", {}) | files}
+        self.compactor.soon(lane)
+
+    def _switch(self, lane: str, compaction: Compaction) -> None:
+        with self._noting:
+            replaced = set(compaction.replaced)
+            files = {name: length for name, length in self.manifest["files"].items() if name not in replaced}
+            packs = self.manifest.get("packs", {}) | {lane: [pack._asdict() for pack in compaction.packs]}
+            manifest = self.manifest | {"files": files | compaction.written, "packs": packs}
+            write_manifest(self.folder, manifest)
+            self.manifest = manifest
 
     def sync_soon(self) -> None:
         with self._timing:
@@ -170,6 +198,7 @@ class Writer:
         self._stop_timer()
         try:
             try:
+                self.compactor.stop()
                 self._record_deliveries()
                 for lane in reversed(self.lanes.values()):
                     lane.finish()
@@ -179,8 +208,13 @@ class Writer:
                 )
             except OSError:
                 sealed = self._salvage(status)
-            self.manifest |= sealed | {"status": status, "ended": now(), "delivered": self.cursors.counts()} | more
-            write_manifest(self.folder, self.manifest)
+            self.manifest = self.manifest | sealed
+            try:
+                for lane in self.lanes.values():
+                    lane.close()
+                self.compactor.tidy(long_logs=True)  # Before the status changes: a closed archive never does.
+            finally:
+                self.note(**{"status": status, "ended": now(), "delivered": self.cursors.counts()} | more)
         finally:
             self._release()
         (self.folder / layout.CURSORS).unlink(missing_ok=True)
@@ -194,11 +228,13 @@ class Writer:
             lane.close()
         history = History(self.folder, self.manifest)
         trim(history)
+        self.manifest = history.manifest
         return seal(history.tips, history.files())
 
     def withdraw(self) -> None:
         """Remove a continuation that was refused before it wrote anything, so that the refusal changes nothing."""
         self._stop_timer()
+        self.compactor.stop()
         old = self.folder.with_name(self.manifest["resume"]["resumed_from"])
         try:
             (self.folder / layout.MANIFEST).unlink()
@@ -215,6 +251,7 @@ class Writer:
                 self._timer.cancel()
 
     def _release(self) -> None:
+        self.compactor.stop()
         for lane in self.lanes.values():
             lane.close()
         self.cursors.close()

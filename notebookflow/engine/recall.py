@@ -41,7 +41,7 @@ class Recall:
         self._reached = 0
         self.held = Held()
         self._used: set[str] = set()
-        self._places: dict[str, tuple[int, int, int]] | None = None  # Built at the first call that is not in its turn.
+        self._places: dict[str, tuple[int, int]] | None = None  # Built at the first call that is not in its turn.
         self._spare: defaultdict[str, list[str]] = defaultdict(list)
 
     def find(self, origin: int, call_id: str, call: str | None) -> Record | None:
@@ -54,7 +54,7 @@ class Recall:
                 call_id = spare.pop()
             if call_id not in places or call_id in self._used:
                 return None
-            record = effects.record_at(self._folder, *places[call_id])
+            record = effects.record_at(self._folder, self._manifest, *places[call_id])
         if self._lends:
             self._used.add(call_id)
         return record
@@ -66,12 +66,12 @@ class Recall:
                 self.held.add(line.record)
         return self.held.get(origin, call_id)
 
-    def _index(self) -> dict[str, tuple[int, int, int]]:
+    def _index(self) -> dict[str, tuple[int, int]]:
         if self._places is None:
             self._places = {}
-            for record, segment, start, end, _ in effects.lines(self._folder, self._manifest):
+            for record, log, start, end, _ in effects.lines(self._folder, self._manifest):
                 if "id" in record:
-                    self._places[record["id"]] = segment, start, end
+                    self._places[record["id"]] = log.base + start, end - start
                     if self._lends and "result" in record:
                         self._spare[record["call"]].append(record["id"])
                 for each in record.get("retry", ()):

@@ -19,8 +19,11 @@ from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.journal import Cursor, payload, to_batch
 from notebookflow.archive.lane import Lane
 from notebookflow.archive.layout import RECEIPTS, REPEATS, count_key, side
+from notebookflow.archive.leases import Lease
+from notebookflow.engine.backpressure import Backpressure
 from notebookflow.engine.batches import OWN
 from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.grouping import keys_of
 from notebookflow.engine.pacing import GATHERED_EVENTS, GATHERING_CAPACITY_MIN
 from notebookflow.engine.receipts import Receipt, Receipts, as_batch, content_hash, key_hash
 from notebookflow.engine.requests import Offer, Request, live_envelope, offers
@@ -33,6 +36,7 @@ from notebookflow.graph.topology import Topology
 class _Group:
     """The requests of one commit."""
 
+    leases: list[Lease]
     pieces: list[Piece] = field(default_factory=list)
     added: Counter[str] = field(default_factory=Counter)
     keys: defaultdict[str, dict[Any, int]] = field(default_factory=lambda: defaultdict(dict))
@@ -42,7 +46,8 @@ class _Group:
 
 
 class Admissions:
-    def __init__(self, topology: Topology, lane: Lane, on_arrival: Callable[[], None]) -> None:
+    def __init__(self, topology: Topology, lane: Lane, on_arrival: Callable[[], None], followers: Backpressure) -> None:
+        self._followers = followers
         self._topology = topology
         self._lane = lane
         self._on_arrival = on_arrival
@@ -83,8 +88,8 @@ class Admissions:
             unique, seq = self._inboxes[source].unique, 0
             assert unique is not None
             for batch in history.journal(source).batches():
-                events = payload(self._topology.codecs[source], [batch]).decode()
-                seen.update(zip(map(unique.of, events), range(seq, seq + len(events)), strict=True))
+                events = payload(self._topology.codecs[source], [batch])
+                seen.update(zip(keys_of(events, unique), range(seq, seq + len(events)), strict=True))
                 seq += len(events)
 
     def close(self, refusal: str) -> None:
@@ -111,7 +116,7 @@ class Admissions:
         with self._writing:
             if all(each.is_settled for each in requests):
                 return
-            group = _Group()
+            group = _Group(self._followers.leases())
             batch = [self._requests.popleft() for _ in range(len(self._requests))]
             try:
                 for offer in offers(batch, self._topology.codecs):
@@ -166,6 +171,8 @@ class Admissions:
                 f"{source!r} has {waiting} unprocessed events and a capacity of {inbox.capacity}, so these {len(new)} "
                 "were not admitted. Step or play the run, and send them again."
             )
+        if inbox and new and group.leases:
+            self._followers.check(group.leases, source, len(new), self.admitted + group.added)
         group.added[source] += len(new)
         group.accepted[request] = len(new)
         if keys or repeats:

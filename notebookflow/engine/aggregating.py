@@ -24,7 +24,7 @@ from notebookflow.engine.grouping import (
     with_one_nan,
 )
 from notebookflow.engine.measures import Batch, measure_for, or_nan
-from notebookflow.engine.slots import NO_INPUT, Fold, Undo, lineage_of, names_of
+from notebookflow.engine.slots import NO_INPUT, UNSEEN, Fold, Undo, lineage_of, names_of
 from notebookflow.events.codec import Codec, Events, Indices
 from notebookflow.events.records import copy_value
 from notebookflow.graph.aggregates import Aggregate
@@ -52,6 +52,16 @@ class Aggregating(Fold):
         keys = self._slots.keys_[:limit]
         rows = list(zip(keys, self._rows(list(range(len(keys)))), strict=True))
         return len(self._slots) if self._stage.key else None, rows
+
+    def save(self) -> dict[str, Any]:
+        measures = [measure.cells(len(self._slots)) for measure in self._measures.values()]
+        return super().save() | {"keys": self._slots.keys_, "measures": measures}
+
+    def load(self, saved: Any) -> None:
+        super().load(saved)
+        self._slots.fill(list(map(with_one_nan, saved["keys"])), [UNSEEN] * len(saved["keys"]))
+        for measure, cells in zip(self._measures.values(), saved["measures"], strict=True):
+            measure.fill(cells)
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         rows = Rows.of(inputs, self._takes)

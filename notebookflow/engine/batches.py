@@ -152,6 +152,13 @@ class Operator:
         """What would take back advancing by these inputs. A fold needs it to run in windows that overlap."""
         raise NotImplementedError
 
+    def save(self) -> Any:
+        """All that it remembers, uncopied, as plain containers around the user's values."""
+        return None
+
+    def load(self, saved: Any) -> None:
+        """Take up what `save` gave. The operator is new, and of the same stage."""
+
     def state(self) -> Any:
         raise NotImplementedError
 

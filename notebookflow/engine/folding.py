@@ -48,6 +48,13 @@ class Folding(Fold):
             return len(self._slots), first
         return None, first or ([] if self._initial is NO_INITIAL else [(None, self._initial)])
 
+    def save(self) -> dict[str, Any]:
+        return super().save() | {"states": dict(zip(self._slots.keys_, self._slots.states, strict=True))}
+
+    def load(self, saved: Any) -> None:
+        super().load(saved)
+        self._slots.fill(list(saved["states"]), list(saved["states"].values()))
+
     def _seed(self, event: Any) -> Any:
         if self._stage.initial_from:
             # Copied both ways: the event is about to be folded, and the result may be shared with other keys.

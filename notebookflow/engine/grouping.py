@@ -89,6 +89,15 @@ def group(rows: Rows, key: Key) -> Groups:
     return Groups(codes, list(zip(*columns, strict=True)) if key.is_tuple else columns[0], {})
 
 
+def keys_of(events: Events, key: Key) -> list[Any]:
+    """Each event's key, from its columns if the key is made of fields."""
+    record = events.codec.only
+    if record is None or key.handler or not set(key.fields) <= record.fields.keys():
+        return list(map(key.of, events.decode()))
+    columns = [record.values(events.array, name) for name in key.fields]
+    return list(zip(*columns, strict=True)) if key.is_tuple else columns[0]
+
+
 def with_one_nan(key: Any) -> Any:
     """A dict finds a NaN only by its identity."""
     if type(key) is tuple:

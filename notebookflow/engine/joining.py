@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import compress, repeat
 from typing import Any, NoReturn
 
@@ -42,13 +43,20 @@ class Joining(Matcher):
 
         self._function = self._emitter.listing(function)
 
+    def load(self, saved: Any) -> None:
+        super().load(saved)
+        self._guard(self._rows.values())
+
+    def _guard(self, rows: Iterable[Any]) -> None:
+        for row in rows if self._guards else ():
+            guard_model(row, ReadOnly(vars(row)))
+
     def advance(self, inputs: Inputs) -> list[Outcome]:
         events, matching, seqs = inputs.objects(), Matching(inputs.refs), list[int]()
         for stores, start, stop in matching.stretches():
             if stores:
                 seqs += self._store(matching, start, events[start:stop])
-                for row in events[start:stop] if self._guards else ():
-                    guard_model(row, ReadOnly(vars(row)))
+                self._guard(events[start:stop])
             else:
                 self._look_up(matching, events, seqs, stop)
 

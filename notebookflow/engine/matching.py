@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice, pairwise
 from typing import Any
 
@@ -48,6 +48,17 @@ class Matcher(Operator):
 
     def peek(self, limit: int) -> tuple[int | None, list[tuple[Any, Any]]]:
         return len(self._seqs), [(key, self._rows[seq]) for key, seq in islice(self._seqs.items(), limit)]
+
+    def save(self) -> Any:
+        return {"seqs": self._seqs, "rows": self._rows, "held": self._held}
+
+    def load(self, saved: Any) -> None:
+        self._seqs, self._rows, self._held = saved["seqs"], saved["rows"], saved["held"]
+
+    def forget(self, failed: Collection[tuple[int, int]]) -> None:
+        """In a refold, let go of the held events, by edge and seq, that are known to fail once they are released."""
+        held = {key: [each for each in waiting if each[1:] not in failed] for key, waiting in self._held.items()}
+        self._held = {key: waiting for key, waiting in held.items() if waiting}
 
     def _store(self, matching: Matching, start: int, rows: list[Any]) -> list[int]:
         """Take in catalog rows, which stand from `start` on among the inputs."""

@@ -70,7 +70,8 @@ class Measure:
     def __init__(self, record: Event, field: str, function: str) -> None:
         self._field = field
         self._function = function
-        self._column = record.fields[field]
+        column = record.fields[field]
+        self._column = column if isinstance(column, Optional) else Optional(column)  # `every` adds rows of Nones.
         self._kind = kind_of(record.schema["fields"][field])
         self._cells: dict[str, Array] = {}
 
@@ -78,6 +79,14 @@ class Measure:
         for name, cells in self._cells.items():
             if len(cells) < slots:
                 self._cells[name] = np.concatenate([cells, np.full(slots, _BLANK[name], cells.dtype)])
+
+    def cells(self, slots: int) -> dict[str, tuple[bool, list[Any]]]:
+        """For a checkpoint: whether each kind of cell holds Python objects, and its values."""
+        return {name: (cells.dtype == object, cells[:slots].tolist()) for name, cells in self._cells.items()}
+
+    def fill(self, saved: dict[str, tuple[bool, list[Any]]]) -> None:
+        for name, (has_objects, values) in saved.items():
+            self._cells[name] = np.fromiter(values, object if has_objects else self._cells[name].dtype, len(values))
 
     def save(self, slots: Indices, known: int) -> Callable[[], None]:
         """What would put these slots back as they are, and clear those from `known` on."""
@@ -190,7 +199,6 @@ class Pick(Measure):
     def __init__(self, record: Event, field: str, function: str) -> None:
         super().__init__(record, field, function)
         self._cells["held"] = np.zeros(0, object)
-        self._column = self._column if isinstance(self._column, Optional) else Optional(self._column)
 
     def values(self, slots: Indices) -> Values:
         return self._cells["held"][slots].tolist()

@@ -79,11 +79,9 @@ class _Checked(Operator):
         self._topology = topology
         self._stage = stage
         self.inner = inner
-        self._emitted = Cursor(history.journal(stage), rows[stage], rows[stage])
+        self._emitted = Cursor(history.journal(stage), rows[stage])
         self._lacking = lacking(history.journal(stage))
-        self._folded = Cursor(
-            history.journal(side(stage, FOLDED)), rows[side(stage, FOLDED)], rows[side(stage, FOLDED)]
-        )
+        self._folded = Cursor(history.journal(side(stage, FOLDED)), rows[side(stage, FOLDED)])
         self._failed: dict[int, list[int]] = {}
         for batch in history.journal(side(stage, ERRORS)).batches(rows[side(stage, ERRORS)]):
             for edge, seq in zip(batch["_edge"].to_pylist(), batch["_parent"].to_pylist(), strict=True):
@@ -156,9 +154,9 @@ def refold(
     """The operator of each stateful stage and join, as it was after the first `origins` origins."""
     keeping = keepers(topology)
     checkpoint, operators = restored(topology, history, origins)
-    if lacking := [name for name in keeping if name not in operators]:
+    if unsaved := [name for name in keeping if name not in operators]:
         # Those upstream run too, to give them their inputs.
-        fresh = {name: operator_for(topology, name) for name in topology.reach(*lacking) if name in keeping}
+        fresh = {name: operator_for(topology, name) for name in topology.reach(*unsaved) if name in keeping}
         if checkpoint.origins:
             _fold_between(topology, history, max_rounds, fresh, START, checkpoint.origins, on_progress)
         operators |= fresh

@@ -66,6 +66,17 @@ class Sessions(Operator):
             first.append(((session.key, window) if self._key else window, events))
         return sum(map(len, self._open.values())), first
 
+    def save(self) -> Any:
+        spans = {key: [(it.arrival, it.start, it.end, it.held) for it in own] for key, own in self._open.items()}
+        counts = self._arrived, self._closed
+        return {"aware": self._time.aware, "watermark": self._watermark.save(), "counts": counts, "open": spans}
+
+    def load(self, saved: Any) -> None:
+        self._time.aware, (self._arrived, self._closed) = saved["aware"], saved["counts"]
+        self._watermark.load(saved["watermark"])
+        self._open = {key: [_Session(key, *span) for span in spans] for key, spans in saved["open"].items()}
+        self._ends = sorted((each.end, each.arrival, each) for sessions in self._open.values() for each in sessions)
+
     def advance(self, inputs: Inputs) -> list[Outcome]:
         times, aware, errors = self._time.read(inputs)
         events, keys = inputs.objects(), list[Any]()

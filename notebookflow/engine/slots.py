@@ -31,6 +31,10 @@ class Slots(dict[Any, int]):
         self.states.append(UNSEEN)
         return slot
 
+    def fill(self, keys: list[Any], states: list[Any]) -> None:
+        self.keys_, self.states = keys, states
+        self.update(zip(keys, range(len(states)), strict=True))
+
     def forget_from(self, slot: int) -> None:
         for key in self.keys_[slot:]:
             del self[key]
@@ -46,6 +50,12 @@ class Fold(Operator):
         self._slots = Slots()
         self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
         self._count = 0
+
+    def save(self) -> dict[str, Any]:
+        return {"changed": [list(self._changed), list(self._changed.values())], "count": self._count}
+
+    def load(self, saved: Any) -> None:
+        self._changed, self._count = dict(zip(*saved["changed"], strict=True)), saved["count"]
 
     def _in_stretches(
         self, count: int, attempt: Callable[[int, int, Undo], tuple[Outcome, int | None]]

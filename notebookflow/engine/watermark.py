@@ -30,6 +30,12 @@ class Watermark:
         self._streak = 0
         self._warned: set[str] = set()
 
+    def save(self) -> tuple[int, int | None, int]:
+        return self._newest, self._doubted, self._streak
+
+    def load(self, saved: tuple[int, int | None, int]) -> None:
+        self._newest, self._doubted, self._streak = saved
+
     @property
     def now(self) -> int:
         return self._newest - self._lateness

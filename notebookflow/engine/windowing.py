@@ -102,6 +102,24 @@ class Windowing(Operator):
             del first[limit:]
         return total, first
 
+    def save(self) -> Any:
+        panes = [(number, pane.serial, pane.fold.save()) for number, pane in self._panes.items()]
+        return {"aware": self._time.aware, "watermark": self._watermark.save(), "opened": self._opened, "panes": panes}
+
+    def load(self, saved: Any) -> None:
+        self._time.aware, self._opened = saved["aware"], saved["opened"]
+        self._watermark.load(saved["watermark"])
+        for number, serial, fold in saved["panes"]:
+            pane = self._panes[number] = self._new_pane(number, saved["aware"])
+            pane.serial = serial
+            pane.fold.load(fold)
+        self._numbers = sorted(self._panes)
+
+    def _new_pane(self, number: int, aware: bool) -> _Pane:
+        start, end = self._grid.bounds(number)
+        window = self._time.window(start, end, aware)
+        return _Pane(window, end, self._fold_for(window))
+
     def advance(self, inputs: Inputs) -> list[Outcome]:
         times, aware, errors = self._time.read(inputs)
         is_timeless = np.zeros(len(inputs), np.bool_)
@@ -174,10 +192,7 @@ class Windowing(Operator):
         """Give each window its rows. Also gives what takes that back, where it may be needed."""
         folds, undo, originals = [], [], cache(inputs.objects)
         for number, rows in shares:
-            if not (pane := self._panes.get(number)):
-                start, end = self._grid.bounds(number)
-                window = self._time.window(start, end, aware)
-                pane = _Pane(window, end, self._fold_for(window))
+            pane = self._panes.get(number) or self._new_pane(number, aware)
             share = inputs.take(rows)
             share.refs[ORIGIN] = rows
             share = _Copies(share, originals, self._read) if self._overlaps else share

@@ -3,31 +3,20 @@
 import random
 
 import pytest
-from windowed import CROWDER, DAY, POISON, Hit, emitted, flow_of, seconds, session_model, sliding_model
+from windowed import (
+    CROWDER,
+    POISON,
+    SHAPES,
+    Hit,
+    case,
+    emitted,
+    flow_of,
+    observed,
+)
 
 import notebookflow as nf
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far ahead of the events")
-SHAPES = {"tumbling": (5, 5), "sliding": (6, 2), "uneven": (7, 3), "session": (4, 4)}
-
-
-def case(shape, seed, failing, count=60):
-    """Inputs, a window, a trigger and the model's answer."""
-    rng, now, hits = random.Random(f"{shape}{seed}"), -20, []
-    for _ in range(count):
-        now += rng.choices([0, 1, 2, 9, 3 * DAY], [20, 20, 10, 3, 1])[0]
-        at = now + rng.choices([0, -2, -11, 400 * DAY], [25, 10, 5, 1])[0]
-        hits.append(Hit(rng.choice("abc"), at, rng.choice([1, 2, 3, 4, *[POISON, CROWDER, CROWDER] * failing])))
-    (size, step), lateness = SHAPES[shape], [0, 3, None][seed % 3]
-    options = {"time": "at" if seed % 4 else lambda hit: hit.at, "lateness": seconds(lateness)}
-    if shape == "session":
-        return hits, nf.session(seconds(size), **options), nf.on_eof, session_model(hits, size, lateness)
-    window, always = nf.sliding(seconds(size), seconds(step), **options), seed % 5 == 4
-    return hits, window, nf.always if always else nf.on_eof, sliding_model(hits, size, step, lateness, always)
-
-
-def observed(archive):
-    return emitted(archive), archive.dropped()["seq"].tolist(), sorted(archive.errors()["seq"])
 
 
 @pytest.mark.parametrize("on_error", ["stop", "record"])

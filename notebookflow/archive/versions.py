@@ -17,6 +17,7 @@ from notebookflow.archive.journal import Block, Journal, envelope, payload, to_b
 from notebookflow.archive.manifest import Manifest
 from notebookflow.errors import ArchiveError
 from notebookflow.events.codec import Codec, Events
+from notebookflow.events.defaults import Incompatible
 from notebookflow.events.evolution import Added, Convert, Evolution, merged, variant
 from notebookflow.events.schema import Schema
 
@@ -78,6 +79,29 @@ def lacking(journal: Journal) -> Callable[[int], frozenset[tuple[str, str]]]:
     """For a seq, the class and name of each field that was added after that row was written."""
     readings = journal.readings if isinstance(journal, Converted) else ()
     return lambda seq: next((each.lacking for each in readings if seq < each.stop), frozenset())
+
+
+def present_version(history: History, stage: str) -> Journal:
+    """A stage's rows under its present schemas, for a reader that lacks its code. Rows that need that are refused."""
+    *earlier, present = versions(history.manifest, stage)
+    if not earlier:
+        return history.journal(stage)
+
+    def convert(version: Version, old: Schema, new: Schema, array: pa.Array) -> pa.Array:
+        try:
+            return Evolution(dict(version.added.get(new["event_type"], {})), {}).event(old, new)(array)
+        except Incompatible as error:
+            raise ArchiveError(
+                f"The rows of {stage!r} before seq {version.stop} need their own flow's upgrade function: {error}. "
+                "Fork that flow, and read the fork."
+            ) from None
+
+    readings = []
+    for version in earlier:
+        stored, news = Codec(version.schemas), {schema["event_type"]: schema for schema in present.schemas}
+        converts = {name: partial(convert, version, stored.events[name].schema, new) for name, new in news.items()}
+        readings.append(Reading(version.stop, stored, by_type(converts)))
+    return Converted(history.journal(stage), Codec(present.schemas), readings)
 
 
 def every_version(history: History, stage: str) -> tuple[Codec, Journal]:

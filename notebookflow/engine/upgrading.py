@@ -26,7 +26,7 @@ Refuse = Callable[[str, str], FlowError]  # From the cause, and what to do about
 
 
 def cannot_resume(cause: str, advice: str) -> FlowError:
-    return ResumeError(f"Cannot resume: {cause}. {advice}", cause)
+    return ResumeError(f"Cannot resume: {cause}. {advice} flow.fork(archive) reads only the sources.", cause)
 
 
 def cannot_replay(cause: str, advice: str) -> FlowError:

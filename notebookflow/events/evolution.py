@@ -55,7 +55,7 @@ def _nulls(kind: pa.DataType, array: pa.Array) -> pa.Array:
 
 
 class Evolution:
-    """Plans conversions. With `classes` the target is today's model; without, it is what `merged` gave.
+    """Plans conversions. With `classes` (even none) the target is a model; with None, what `merged` gave.
 
     A default is taken from `added` if it is there, and is put there if not.
     """
@@ -122,7 +122,9 @@ class Evolution:
     def _record(self, old: Record, new: Record, prefix: str) -> Convert:
         children = [self._child(old, new, field.name, prefix) for field in new.type]
         self.loses_fields |= not old.fields.keys() <= new.fields.keys()
-        declared = new.fields.keys() - old.fields.keys() if self._classes and old.schema.get("extra") else set()
+        declared = (
+            new.fields.keys() - old.fields.keys() if self._classes is not None and old.schema.get("extra") else set()
+        )
         self.depends_on_rows |= bool(declared)
 
         def convert(array: pa.Array) -> pa.Array:
@@ -156,6 +158,8 @@ class Evolution:
         if name not in added:
             if self._classes is None:
                 return partial(_nulls, new.fields[name].type)
+            if not self._classes:
+                raise Incompatible(f"field {path!r} is new, and no default was recorded for it")
             value, notes = default_of(self._classes[new.schema["class"]], name, path), Notes()
             try:
                 (stored,) = column_for(schema, self._classes).encode([value], notes).to_pylist()

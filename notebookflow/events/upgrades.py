@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from notebookflow.events.columns import TYPE, Column, Event, Items, Optional, Pairs, Record, Variant
+from notebookflow.events.columns import TYPE, Event, Items, Optional, Pairs, Record, Variant
 from notebookflow.events.defaults import Incompatible, default_of, filled
 from notebookflow.events.records import given_fields
-from notebookflow.events.scalars import Choice, Notes
+from notebookflow.events.scalars import Choice, Column, Notes
 from notebookflow.events.schema import Schema
 from notebookflow.events.tagged import Unstorable
 

@@ -92,12 +92,11 @@ def test_an_instance_of_the_old_class_can_be_sent(cell):
     assert cell(f"run.finish(){AMOUNTS}") == BALANCES
 
 
-def test_a_class_whose_fields_changed_does_not_resume_its_old_journal(cell):
+def test_a_class_that_gained_a_field_resumes_its_old_journal(cell):
     cell("run = flow.start(); run.step(); run.stop();")
     cell(CLASSES.replace("kind: Kind\n", "kind: Kind\n    note: str = ''\n"))
     cell(FLOW)
-    with pytest.raises(nf.ResumeError, match=r"(?s)note.*fork"):
-        cell("flow.resume().step()")
+    assert cell(f"flow.resume().finish(){AMOUNTS}") == BALANCES
 
 
 def test_starting_a_flow_whose_handler_was_redefined_warns(cell):

@@ -263,3 +263,41 @@ def test_file_sinks(shop, tmp_path, kind, crashed):
         assert list(map(json.loads, path.read_text().splitlines())) == [*ROWS, {"id": 3, "unit": "USD"}]
     else:
         assert getattr(pd, f"read_{kind}")(path).to_dict("list") == {"id": [1, 2, 3], "unit": ["EUR", "EUR", "USD"]}
+
+
+def test_a_follower_reads_a_producer_whose_model_changed(shop, tmp_path):
+    stopped(shop(model(id=int, other=int)).start(), {"id": 1, "other": 10})
+    new = model(other=int, id=int, unit=(str, "EUR"))
+    stopped(shop(new).resume(), {"id": 2, "other": 20, "unit": "USD"})
+    shop(new).resume().finish()
+    source = nf.source("copied", new, nf.follow(tmp_path / "journals", "passed"))
+    copied = nf.Flow("follower", source, journals=tmp_path / "follower").run().frame("copied")
+    assert copied.to_dict("list") == {"other": [10, 20], "id": [1, 2], "unit": ["EUR", "USD"]}
+
+
+class Open(BaseModel, extra="allow"):
+    pass
+
+
+def test_extra_fields(shop):
+    stopped(shop(V1).start(), ROWS[0])
+    archive = stopped(shop(model(base=Open, id=int)).resume(), {"id": 2, "size": 5})
+    assert archive.frame("kept")["size"].fillna(0).tolist() == [0, 5]
+    with pytest.raises(nf.ResumeError, match="'size' is now declared"):
+        shop(model(base=Open, id=int, size=(int, 0))).resume()
+    seen = []
+    shop(model(id=int), seen).replay(deliver=True).finish()
+    assert [each.model_dump() for each in seen] == [{"id": 1}, {"id": 2}]
+
+
+def test_an_upgrade_may_return_an_event_but_not_make_values_up(shop):
+    old = stopped(shop(model(id=int, x=int)).start(), {"id": 1, "x": 2**70})
+    new = model(id=int, x=str, key=(uuid.UUID, Field(default_factory=uuid.uuid4)))
+    with pytest.raises(nf.WiringError, match="'key' is new, and its default factory"):
+        shop(new, upgrade={new: lambda row: new(id=row["id"], x="")}).replay(old)
+    flow = shop(new, upgrade={new: lambda row: new(id=row["id"], x=str(row["x"]), key=uuid.UUID(int=row["id"]))})
+    assert flow.replay(old).finish().frame("orders")["x"].tolist() == [str(2**70)]
+    archive = stopped(flow.resume(old), {"id": 2, "x": "b"})
+    assert archive.frame("orders")["x"].tolist() == [2**70, "b"]
+    assert archive.sql("select count(x) as n from orders")["n"].tolist() == [2]
+    assert flow.state(archive, "summed") == Total(total=3)

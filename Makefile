@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint bench
+.PHONY: lab test soak lint bench
 
 lab: .venv/has-lab
 	$(BIN)/python -m jupyterlab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) notebooks/getting_started.ipynb
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+soak: .venv/has-dev
+	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -253,8 +253,8 @@ def _stage(plan, node, stages, deliver):
     return nf.stateful(name=node.name, key=key, output=output_handler(node), emit=emit, **start)(fold_handler(node))
 
 
-def build(plan, deliver=lambda sink, delivery_id, event: None, **options):
-    """The plan as a real flow. Every sink calls `deliver`."""
+def wire(plan, deliver):
+    """The plan's stages by name, and the paths between them. Every sink calls `deliver`."""
     stages = {}
     for node in plan.nodes.values():
         stages[node.name] = _stage(plan, node, stages, deliver)
@@ -264,4 +264,10 @@ def build(plan, deliver=lambda sink, delivery_id, event: None, **options):
             paths.append(stages[edge.start] >> stages[edge.end])
         elif edge.kind == "feedback":
             paths.append(stages[edge.end] << stages[edge.start])
+    return stages, paths
+
+
+def build(plan, deliver=lambda sink, delivery_id, event: None, **options):
+    """The plan as a real flow."""
+    _, paths = wire(plan, deliver)
     return nf.Flow("planned", *paths, **({"on_error": plan.on_error} | options))

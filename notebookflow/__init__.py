@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from notebookflow.cli.script import main
     from notebookflow.connectors.csv_feed import read_csv
     from notebookflow.connectors.file_sinks import to_csv, to_jsonl, to_parquet
+    from notebookflow.connectors.follow import follow
     from notebookflow.connectors.http_client import HttpError
     from notebookflow.connectors.http_feed import read_http
     from notebookflow.connectors.http_sink import to_http
@@ -73,6 +74,7 @@ _LAZY = {
     "dashboard": "viz.dashboard",
     "draw": "viz.topology",
     "explore": "viz.explorer",
+    "follow": "connectors.follow",
     "main": "cli.script",
     "model": "connectors.inference",
     "read_jsonl": "connectors.jsonl",
@@ -142,6 +144,7 @@ __all__ = [
     "effect",
     "every",
     "explore",
+    "follow",
     "idempotency_key",
     "inbox",
     "join",

@@ -47,6 +47,10 @@ class CapacityExceeded(FlowError):
     """An inbox is full, and nothing was admitted."""
 
 
+class FollowerBehind(CapacityExceeded):
+    """A follower's lease leaves no room, and nothing was admitted."""
+
+
 class MissingEffect(FlowError):
     """A replay met a call of an effect that the archive has no record of."""
 

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 0.2  # Longer than a reader holds the lock to see whether anyone else does.
 
 
-def acquire(folder: Path, patience_seconds: float = PATIENCE_SECONDS) -> BaseFileLock | None:
+def acquire(folder: Path, patience_seconds: float = PATIENCE_SECONDS, name: str = LOCK) -> BaseFileLock | None:
     """The archive's lock, or None if a writer has it."""
     import filelock  # It brings asyncio with it, which `import notebookflow` can do without.
 
-    if (folder / LOCK).is_symlink():
-        raise ArchiveError(f"{folder / LOCK} is not a plain file.")
-    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+    if (folder / name).is_symlink():
+        raise ArchiveError(f"{folder / name} is not a plain file.")
+    lock = filelock.FileLock(folder / name, thread_local=False)
     try:
         lock.acquire(timeout=patience_seconds, poll_interval=0.005)
     except filelock.Timeout:

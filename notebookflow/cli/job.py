@@ -22,6 +22,7 @@ from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
 from notebookflow.errors import ArchiveError, FlowError, HandlerError, InvalidInput, ResumeError
+from notebookflow.graph.feeds import Feed
 from notebookflow.graph.stages import Sink
 
 Routes = Mapping[str, Any]
@@ -36,6 +37,9 @@ class Job:
         self.settings = settings
         self.archive: Archive | None = None
         self.serves = bool(routes) and not (settings.verify or settings.replay_from)
+        follows = any(isinstance(each.feed, Feed) and each.feed.is_standing for each in flow.topology.sources.values())
+        # It runs until it is stopped, and carries on when it is started again.
+        self.is_standing = (bool(routes) or follows) and not (settings.verify or settings.replay_from)
 
     def do(self) -> Code:
         settings = self.settings
@@ -61,7 +65,7 @@ class Job:
             return self.flow.replay(_named(settings.replay_from))
         if settings.resume_from:
             run = self.flow.resume(_named(settings.resume_from))
-        elif self.serves and not settings.fresh and (unfinished := self._unfinished()):
+        elif self.is_standing and not settings.fresh and (unfinished := self._unfinished()):
             run = self.flow.resume(unfinished)
         else:
             return self.flow.start()
@@ -117,7 +121,8 @@ class Job:
         if isinstance(error, OSError):
             complain(f"Error: {error}")
             return Code.NEEDS_FIXING if isinstance(error, PermissionError | NotADirectoryError) else Code.TRY_AGAIN
-        is_refusal = self.serves and not self.settings.resume_from and isinstance(error, ResumeError | ArchiveError)
+        resumes = self.is_standing and not self.settings.resume_from
+        is_refusal = resumes and isinstance(error, ResumeError | ArchiveError)
         complain(f"Error: {error}{' --fresh begins a new run, with no history.' if is_refusal else ''}")
         is_port_taken = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
         return Code.TRY_AGAIN if is_port_taken else Code.NEEDS_FIXING

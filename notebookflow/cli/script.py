@@ -88,7 +88,7 @@ def _in_a_cell(job: Job) -> None:
     try:
         job.do()
     except KeyboardInterrupt:
-        if not job.serves:
+        if not job.is_standing:
             raise
     finally:
         job.sign_off(None)
@@ -101,12 +101,18 @@ def _in_a_process(job: Job) -> int:
             code = job.do()
         except KeyboardInterrupt:
             # Being stopped is how a service ends. Any other run was cut short.
-            code = Code.OK if job.serves else SIGNAL_BASE + (received[0] if received else signal.SIGINT)
+            code = Code.OK if job.is_standing else SIGNAL_BASE + (received[0] if received else signal.SIGINT)
         except (FlowError, OSError) as error:
             code = job.explain(error)
         spec = getattr(sys.modules["__main__"], "__spec__", None)
-        job.sign_off([sys.executable, *(["-m", spec.name] if spec and spec.name != "__main__" else sys.argv[:1])])
+        job.sign_off([sys.executable, *(["-m", spec.name] if spec and spec.name != "__main__" else _script())])
     return code
+
+
+def _script() -> list[str]:
+    """The script, and any leading arguments that it took out of `sys.argv` for itself."""
+    words = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    return words[words.index(sys.argv[0]) :] if sys.argv[0] in words else sys.argv[:1]
 
 
 @contextmanager

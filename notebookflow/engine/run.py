@@ -100,7 +100,7 @@ class Run:
         return list(self.runner.console.copy())
 
     def step(self, n: int = 1) -> Step:
-        """Take up to `n` source events through the whole flow, pausing first. It never waits for live input."""
+        """Take up to `n` source events through the whole flow, pausing first. It waits for no input or follower."""
         if type(n := as_python(n)) is not int or n < 0:
             raise ValueError(f"step takes a whole number of events, not {n!r}.")
         self._hold()
@@ -146,6 +146,7 @@ class Run:
                 with runner.turn():
                     limit = max(1, int(rate / SLOW_TICKS_PER_SECOND)) if rate else ALL
                     step = runner.advance(limit, by_clock=True) if runner.status == Status.PLAYING else None
+                runner.wait_for_followers()
                 if rate and step:
                     with runner.changed:
                         runner.changed.wait_for(
@@ -183,6 +184,7 @@ class Run:
         while runner.is_open:
             if runner.status == Status.PAUSED and (self._has_work() or runner.waits.is_held):
                 self._advance(ALL)
+                runner.wait_for_followers()
             else:
                 with runner.changed:
                     # In this order: a feed hands on to the queue, and the queue to a tick.
@@ -280,11 +282,13 @@ class Run:
             with self.observed(progress):
                 while wait_for_feeds and runner.is_open and runner.schedule.has_open_feeds:
                     if self._advance(ALL, by_clock=True) is None:
+                        runner.wait_for_followers()
                         with runner.changed:
                             runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, POLL_SECONDS)
                 self.end_input()
                 while runner.is_open:
                     self._advance(ALL)
+                    runner.wait_for_followers()
         except KeyboardInterrupt:
             self.stop()
             raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from notebookflow.archive.history import EVENTS
 from notebookflow.engine.admission import Admissions
@@ -82,18 +82,25 @@ class Schedule:
     def has_open_feeds(self) -> bool:
         return any(name in self.feeders for name in self.live)
 
-    def next(self, limit: int) -> Intake | None:
-        """None when nothing is available now."""
+    def note_processed(self) -> None:
+        """Let live feeds know that all that was taken has been through the flow."""
+        for name, feeder in self.feeders.items():
+            feeder.processed = self._admissions.taken[name]
+
+    def next(self, limit: int, rooms: Mapping[str, int]) -> Intake | None:
+        """None when nothing is available now. `rooms` has a further limit for the sources that followers hold back."""
         if self.script and self.script.spans:
             return self.script.next(limit)
         if self.finite:
-            return self._next_finite(limit)
+            limit = min(limit, rooms.get(self.finite[0], limit))
+            return self._next_finite(limit) if limit else None
         if self._pumps is None:
+            self.note_processed()
             names = [name for name in self.live if name in self.feeders and not self._is_ending]
             self._pumps = [Pump(self.feeders[name], self._admissions, self._records(name)) for name in names]
             for pump in self._pumps:
                 pump.has_read.wait(FIRST_READ_SECONDS)
-        return self._next_live(limit)
+        return self._next_live(limit, rooms)
 
     def _next_finite(self, limit: int) -> Intake:
         feeder = self.feeders.get(self.finite[0])
@@ -104,16 +111,19 @@ class Schedule:
                 feeder.close()
         return [item] if isinstance(item, Piece) else item
 
-    def _next_live(self, limit: int) -> Intake | None:
+    def _next_live(self, limit: int, rooms: Mapping[str, int]) -> Intake | None:
         queue, pieces = self._admissions.queue, list[Piece]()
-        while limit and queue and isinstance(queue[0], Piece):
-            piece, rest = queue[0].split(limit)
+        taken = 0
+        while queue and isinstance(queue[0], Piece):
+            if (room := min(limit, rooms.get(queue[0].source, limit)) - taken) <= 0:
+                return pieces or None
+            piece, rest = queue[0].split(room)
             if rest:
                 queue[0] = rest
             else:
                 queue.popleft()
             pieces.append(piece)
-            limit -= len(piece.events)
+            taken += len(piece.events)
         if pieces:
             return pieces
         item = queue.popleft() if queue else End(self.live[0]) if self._is_ending and self.live else None

@@ -51,6 +51,7 @@ class FeedContext:
     position: Any = None
     last: Any = None  # The last journaled event.
     earlier: Sequence[Any] = ()  # The positions that were journaled before this one.
+    processed: Callable[[], int] = int  # How many events of a live source have been through the whole flow by now.
 
 
 class Reader(ABC):
@@ -74,6 +75,7 @@ class Reader(ABC):
 class Feed(ABC):
     live = False  # It need not end, and its events are admitted as they arrive.
     rereads = True  # Opened at the same position, it gives the same rows.
+    is_standing = False  # It is part of a pipeline, so a script that is started again resumes, as a service does.
     label = ""  # What it reads, for an error.
     columns = pa.schema([])  # Envelope columns that its source's rows have even if they were replayed from elsewhere.
 

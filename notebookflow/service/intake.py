@@ -17,7 +17,15 @@ from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.requests import Request
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
-from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput, Problem, RateLimited, TryLater
+from notebookflow.errors import (
+    CapacityExceeded,
+    FlowError,
+    FollowerBehind,
+    InvalidInput,
+    Problem,
+    RateLimited,
+    TryLater,
+)
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.middleware import Call, through_async
 from notebookflow.service import bodies
@@ -160,6 +168,8 @@ class Intake:
             assert isinstance(inbox, Inbox)
             if len(request.objects) > inbox.capacity:
                 return Refusal(413, "too_large", f"{source!r} holds {inbox.capacity} events. Send smaller batches.")
+            if isinstance(error, FollowerBehind):
+                return unavailable("full", str(error))
             return unavailable("full", f"The inbox {source!r} is full, so nothing was admitted.")
         if isinstance(error, InvalidInput):
             return Refusal(422, "key_reused", str(error), "Idempotency-Key")

@@ -20,7 +20,6 @@ from notebookflow.archive.manifest import read_manifest
 from notebookflow.archive.runs import HasJournals
 from notebookflow.archive.tailing import Tail
 from notebookflow.archive.versions import present_version
-from notebookflow.archive.versions import present_version
 from notebookflow.errors import ArchiveError, WiringError
 from notebookflow.events.codec import Codec, Events, concat
 from notebookflow.events.schema import first_difference
@@ -175,20 +174,18 @@ class _Follower(Reader):
             self._cursor = None
         if (history := tail.history) is None:
             return None
-        if self._reading is None or self._reading[0] is not history:
+        if self._fitted is None or self._fitted[0] is not history:
             theirs = Codec(history.manifest["stages"][stage]["schemas"])
             self._check_fit(theirs, own)
-            self._reading = history, theirs, Cursor(present_version(history, stage), tail.rows)
-        _, theirs, cursor = self._reading
+            self._fitted = history, theirs
+        theirs = self._fitted[1]
         if self._seq > tail.rows and history.manifest["status"] != "running":
             raise ArchiveError(
                 f"{self._feed.label} has {tail.rows} events, but this follower has read {self._seq}. "
                 "Restore the producer's newest archive."
             )
         while (count := min(limit, tail.rows - self._seq)) > 0:
-            if cursor.position != self._seq or cursor.peek() is None:  # A cursor ends where its journal then did.
-                cursor = Cursor(present_version(history, stage), self._seq)
-                self._reading = history, theirs, cursor
+            cursor = self._cursor = self._cursor or Cursor(present_version(history, stage), self._seq)
             events = concat([payload(theirs, [batch]) for batch in cursor.read(count)])
             if not theirs.only:
                 events = events.take(events.select(list(own.events)))

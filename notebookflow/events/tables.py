@@ -27,8 +27,8 @@ _ARROW_KEEPS = (str, bool, int, float, bytes, dt.date)  # Exactly, in a column o
 
 
 def is_dataframe(value: object) -> TypeGuard[pd.DataFrame]:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame)
+    # Another thread may be halfway through importing pandas.
+    return isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
 def with_named_index(frame: pd.DataFrame, cls: type) -> pd.DataFrame:

@@ -135,6 +135,15 @@ def _entries(path: Path, offset: int, head: str) -> Iterator[commitlog.Entry]:
         size = READ_BYTES if offset > start else size * 2  # A long record, or a fault that a later sync may vouch for.
 
 
+def is_intact(folder: Path, manifest: Manifest, segment: int, start: int, end: int, head: str) -> bool:
+    """Whether the records that a commit rests on are all there. A closed segment was synced before the next began."""
+    if segment < unpacked(packs_of(folder, manifest, EFFECTS)):
+        return True
+    path = folder / log_file(EFFECTS, segment)
+    data = read_bytes(path, start, end - start) if path.exists() else b""
+    return any(entry.end == end for entry in commitlog.entries(path, data, start, head))
+
+
 def record_at(folder: Path, manifest: Manifest, offset: int, length: int) -> Record:
     """A record that `lines` has checked, by its offset in the whole lane."""
     try:

@@ -246,10 +246,16 @@ class History:
             if not path.exists() or checksum(read_bytes(path, offset, length)) != expected:
                 return False
             offsets[name] = offset + length
-        return True
+        if "calls" not in record:
+            return True
+        *place, head = record["calls"]
+        calls_segment, start, end = map(natural, place)
+        return effects.is_intact(self.folder, self.manifest, calls_segment, start, end, head)
 
     def _written(self, name: str) -> Journal:
         if name not in self.journals:
+            if name.partition("/")[0] not in self.manifest["stages"] or not name.isprintable() or len(name) > 255:
+                raise ValueError(f"{name!r:.100} is no journal of this run")
             self.journals[name] = Journal(self.folder, name, partial(_reopened, self.folder, name))
         return self.journals[name]
 
@@ -260,7 +266,7 @@ class History:
                 self._new_arrivals.append((stage, natural(count)))
                 self.admitted[stage] += count
             else:
-                self._take(kind, stage, natural(count), record["time"])
+                self._take(kind, stage, natural(count), natural(record["time"]))
         for name, rows, length, expected in record.get("blocks", ()):
             self._written(name).add(segment, natural(rows), natural(length), expected, self.origins)
         for source, position in record.get("positions", {}).items():
@@ -272,7 +278,7 @@ class History:
 
     def _count(self, record: Record) -> None:
         for key, change in record.get("counts", {}).items():
-            self.counts[key] += change
+            self.counts[key] += change if type(change) is int and abs(change) < 2**62 else natural(change)
         for sink, count in record.get("delivered", {}).items():
             self.delivered[sink] = max(self.delivered.get(sink, 0), natural(count))
 
@@ -315,6 +321,13 @@ class History:
                 self._reopen(newer)
 
     def _check_lengths(self, exact: bool) -> None:
+        for stage, count in [*self.consumed.items(), *self.delivered.items()]:
+            if count > (rows := self.journal(stage).rows):
+                lane = ADMISSIONS if self.manifest["stages"].get(stage, {}).get("live") else COMMITS
+                path = self.folder / log_file(lane, self.tips[lane].segment)
+                raise damaged(
+                    path, self.tips[lane].length, f"it ends at {rows} rows of {stage!r}, and {count} were taken"
+                )
         for name, length in self.files().items():
             path = self.folder / name
             if not path.exists():

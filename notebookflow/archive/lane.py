@@ -46,13 +46,14 @@ class Lane:
         rests_on: Sequence[Lane] = (),
         on_roll: Callable[[str, dict[str, int]], None] = lambda lane, files: None,
     ) -> None:
-        """The lanes that it `rests_on` are synced before a segment closes, and `on_roll` is given that one's files."""
+        """The lanes that it `rests_on` are synced before it is, and `on_roll` is given each closed segment's files."""
         self._rests_on = rests_on
         self._on_roll = on_roll
         self._commits = 0
         self._folder = folder
         self._name = name
         self.tip = sealed
+        self.committed = sealed  # The tip after the last commit, with no `synced` line after it.
         self._segment = sealed.segment + 1 if sealed.length else sealed.segment
         self._files: dict[str, int] = {}
         self._lengths: dict[str, int] = {}
@@ -91,7 +92,7 @@ class Lane:
 
             self._append([(name, message) for name, _, message in blocks], described)
             self._unsynced.update(batches, [_LOG])
-            self._commits += 1
+            self._commits, self.committed = self._commits + 1, self.tip
 
     def _is_full(self) -> bool:
         has_many = self._commits >= SEGMENT_COMMITS_MAX and self._name != EFFECTS  # No summary can replace its records.
@@ -149,7 +150,9 @@ class Lane:
                     names, self._unsynced = self._unsynced, set()
                     has_new_files, self._has_new_files = self._has_new_files, False
                     length = self.tip.length
-                for name in names:
+                for lane in self._rests_on:  # Only now: a commit may have come since the caller synced it.
+                    lane.sync()
+                for name in sorted(names):
                     disk.sync(self._files[name])
                 if has_new_files:
                     disk.sync_folder(self._folder)
@@ -173,7 +176,7 @@ class Lane:
         with self._syncing, self._appending:
             if self.broken:
                 raise OSError(f"{self._path(_LOG)} is in an unknown state: {self.broken}")
-            for name in self._unsynced | ({_LOG} & self._files.keys()):
+            for name in sorted(self._unsynced | ({_LOG} & self._files.keys())):
                 disk.sync(self._files[name])
             if self._has_new_files:
                 disk.sync_folder(self._folder)

@@ -73,6 +73,7 @@ class Writer:
         self.lanes = {name: lanes[name] for name in LANES}
         self.cursors = Cursors(folder, sinks_of(manifest), delivered)
         self._recorded: dict[str, int] = {}
+        self._calls = self.lanes[EFFECTS].committed  # As of the last commit.
         self._timer: threading.Timer | None = None
         self._timing = threading.Lock()
         self._closed = False
@@ -108,7 +109,9 @@ class Writer:
             previous = previous | seal(history.tips, history.files()) | {"status": "crashed"}
             write_manifest(old, previous)
         run_id = layout.new_run_id()
-        manifest = {key: value for key, value in previous.items() if key not in ("ended", "failure", "resumed_by")}
+        manifest = {
+            key: value for key, value in previous.items() if key not in ("ended", "failure", "resumed_by", "repair")
+        }
         manifest |= changes | {"run_id": run_id, "status": "running", "started": now(), "delivered": history.delivered}
         draft, folder = old.with_name(f".{run_id}"), old.with_name(run_id)
         draft.mkdir()
@@ -140,8 +143,13 @@ class Writer:
         delivered = self.cursors.counts()
         if passed_over:
             delivered[passed_over] += 1
+        before, calls = self._calls, self.lanes[EFFECTS].committed
+        if calls.segment != before.segment:
+            self.lanes[EFFECTS].sync()
+        elif calls != before:  # A power cut can keep this commit and lose these calls, and then it must not count.
+            record = record | {"calls": [calls.segment, before.length, calls.length, before.head]}
         self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
-        self._recorded = delivered
+        self._recorded, self._calls = delivered, calls
         self.sync_soon()
 
     def note(self, **facts: Any) -> None:

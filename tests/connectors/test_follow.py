@@ -1,8 +1,8 @@
-import json
-import threading
+import signal
 import time
 
 import pytest
+from children import python
 from pydantic import BaseModel, create_model
 
 import notebookflow as nf
@@ -264,19 +264,39 @@ def test_a_paused_follower_renews_its_lease():
         eventually(lambda: any(lease.expires > first.expires + 0.2 for lease in living()))
 
 
-def test_the_producer_goes_on_when_a_lease_expires_and_nothing_is_lost(tmp_path):
-    following = follower(consumer="dead", capacity=2)
-    with leased(following):
-        (lease,) = living()
-    path = tmp_path / "journals/producer/followers/dead.lease"
-    path.write_text(json.dumps(lease._asdict()))  # As a kill would leave it.
-    with producer(items(20)).start() as made:
-        assert made.step(20).events == 2
-        expiry = threading.Timer(0.02, path.write_text, [json.dumps(lease._asdict() | {"expires": time.time()})])
-        expiry.start()
+CHILD = """
+import sys
+from pydantic import BaseModel
+import notebookflow as nf
+
+class Item(BaseModel):
+    n: int
+
+if sys.argv.pop(1) == "producer":
+    nf.main(nf.Flow("producer", nf.source("made", Item, [Item(n=n) for n in range(20)])))
+feed = nf.follow("journals/producer", "made", consumer="child", capacity=2, lease="300ms")
+nf.main(nf.Flow("follower", nf.source("got", Item, feed)))
+"""
+
+
+def test_the_producer_goes_on_when_a_killed_followers_lease_expires_and_nothing_is_lost():
+    with producer().start() as made:
+        made.send("made", *items(2))
+        made.play()
+        with python("-c", CHILD, "follower"):
+            reported(2)
+        eventually(lambda: not living())
+        made.send("made", *items(20, 2))
         made.finish()
-        expiry.join()
-    assert got(following.resume().drain(wait_for_feeds=True)) == list(range(20))
+    assert got(follower(consumer="child").resume().drain(wait_for_feeds=True)) == list(range(20))
+
+
+def test_ctrl_c_stops_a_producer_that_waits():
+    with leased(follower(capacity=3)) as run, python("-c", CHILD, "producer") as child:
+        eventually(lambda: len(run.archive.frame("got")) == 3)
+        child.send_signal(signal.SIGINT)
+        assert child.wait(20) == 128 + signal.SIGINT
+    assert nf.runs("journals/producer")[["status", "events"]].values.tolist() == [["cancelled", 3]]
 
 
 def test_one_consumer_name_has_one_live_follower_and_stays_in_its_folder(tmp_path):

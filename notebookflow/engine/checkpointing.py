@@ -111,6 +111,8 @@ class Checkpointer:
 
     def take(self, emitted: Mapping[str, int], parts_max: float = float("inf")) -> None:
         machine, writer, started = self._machine, self._writer, time.perf_counter()
+        if any(each["origins"] == machine.origins for each in checkpoints.listed(writer.folder, writer.manifest)):
+            return  # A file that the manifest lists is never written again.
         with collector_paused(True):
             states = self._states(parts_max)
         if states:
@@ -144,8 +146,6 @@ class Checkpointer:
 
     def _publish(self, checkpoint: Checkpoint) -> None:
         folder = self._writer.folder
-        listing = checkpoints.listed(folder, self._writer.manifest)
-        listing = [each for each in listing if each["origins"] != checkpoint.origins]
-        listing.append(checkpoints.write(folder, checkpoint))
+        listing = [*checkpoints.listed(folder, self._writer.manifest), checkpoints.write(folder, checkpoint)]
         self._writer.note(checkpoints=listing[-CHECKPOINTS_KEPT_MAX:])
         checkpoints.remove(folder, listing[:-CHECKPOINTS_KEPT_MAX])

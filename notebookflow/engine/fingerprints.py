@@ -13,6 +13,7 @@ import types
 from enum import Enum
 from functools import cached_property, lru_cache
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, ForwardRef, NamedTuple, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
@@ -68,8 +69,9 @@ def _release(module: Any) -> str | None:
     package = str(module).partition(".")[0]
     if package in _VERSIONED:
         return f"{module} {getattr(sys.modules.get(package), '__version__', '')}"
-    file = getattr(sys.modules.get(package), "__file__", None) or sys.base_prefix
-    return module if package in sys.stdlib_module_names and file.startswith(sys.base_prefix) else None
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_shadowed = file.endswith(".py") and not Path(file).is_relative_to(Path(dis.__file__).parent)
+    return module if package in sys.stdlib_module_names and not is_shadowed else None
 
 
 def _published(value: Any) -> str | None:

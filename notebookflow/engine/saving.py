@@ -16,6 +16,7 @@ from notebookflow.engine.fingerprints import Fingerprint, fingerprint
 from notebookflow.errors import WiringError
 from notebookflow.events import tagged
 from notebookflow.events.records import IMMUTABLE, Current, is_named_tuple, is_record, record_class
+from notebookflow.events.schema import event_type
 from notebookflow.events.tagged import TEXTUAL, Unstorable
 from notebookflow.events.zones import is_foreign
 from notebookflow.graph.ranking import TopN
@@ -37,15 +38,18 @@ class Form:
 
     def __init__(self, topology: Topology, name: str) -> None:
         stage, edges = topology.stages[name], topology.inputs[name]
-        hints: list[Any] = [Window, *topology.classes[name], *(cls for edge in edges for cls in edge.classes)]
+        events = [*topology.classes[name], *(cls for edge in edges for cls in edge.classes)]
+        hints: list[Any] = [*events]
         for handler in stage.handlers.values():
             with contextlib.suppress(ValueError, WiringError):  # A builtin has no signature, and a key needs no types.
                 hints += [handler.hint(name, place) for place in (None, *range(len(handler.parameters)))]
         self._classes: dict[str, type] = {}
-        self._gather([*hints, *_types_in(getattr(stage, "initial", None), set())], topology.definitions.current)
+        self._gather([*hints, *_types_in(getattr(stage, "initial", None), set()), Window], topology.definitions.current)
         inputs = [(edge.upstream, edge.kind, edge.codec.schemas) for edge in edges]
         schemas = repr([inputs, topology.codecs[name].schemas])
-        self.code: Fingerprint = fingerprint([stage, self._classes, schemas, topology.middleware.get(name, ())])
+        middleware = topology.middleware.get(name, ())
+        upgrades = [topology.upgrades.get(event_type(cls)) for cls in events]
+        self.code: Fingerprint = fingerprint([stage, events, self._classes, schemas, middleware, upgrades])
         self._may_share = isinstance(stage, TopN)  # It keeps an event in two places, and never changes one.
 
     def _gather(self, hints: Iterable[Any], current: Current) -> None:
@@ -124,8 +128,7 @@ class _Audit:
         elif kind in _SETS:
             self._claim(value, kind is set)
             self._check_keys(value)
-            # The order of texts differs from one process to the next anyway.
-            if not {str, bytes} & set(map(type, value)) and list(kind(sorted(value, key=repr))) != list(value):
+            if not any(map(_is_salted, value)) and list(kind(sorted(value, key=repr))) != list(value):
                 raise Unstorable("holds a set that would come back in another order")
         elif kind is dt.datetime:
             if is_foreign(value.tzinfo):
@@ -160,6 +163,11 @@ class _Audit:
         self.check_all([getattr(value, name, None) for name in access.fields])
         if access.has_extra:
             self.check_all([value.__pydantic_extra__])
+
+
+def _is_salted(member: Any) -> bool:
+    """Its hash, and so the order of its set, differs from one process to the next anyway."""
+    return any(map(_is_salted, member)) if isinstance(member, tuple) else isinstance(member, str | bytes | Enum)
 
 
 def _is_found_by_identity(key: Any) -> bool:

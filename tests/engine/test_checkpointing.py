@@ -190,6 +190,27 @@ def test_changed_code_is_still_refused(tmp_path):
         summing(tmp_path, factor=2).resume(archive).step()
 
 
+def test_a_changed_upgrade_function_sets_it_aside(tmp_path):
+    archive = fed(summing(tmp_path, upgrade={Hit: lambda row: row})).stop()
+    for upgrade, stages in [(lambda row: row, {"total"}), (lambda row: row | {"value": 2}, set())]:
+        run = summing(tmp_path, upgrade={Hit: upgrade}).resume(archive)
+        assert loaded(run) == stages
+        archive = run.stop()
+
+
+def test_a_fork_takes_its_own_and_a_replay_none(tmp_path, refolds):
+    flow = summing(tmp_path)
+    archive = fed(flow).stop()
+    fork, replay = flow.fork(archive), flow.replay(archive)
+    for run in (fork, replay):
+        run.step(2)
+        save(run)
+        run.step()
+    assert saved_at(replay.stop()) == []
+    assert flow.resume(fork.stop()).finish().frame("total")["value"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert refolds[-1] == (2, 3)
+
+
 def test_code_that_changes_during_the_run_is_not_saved(tmp_path):
     run = fed(flow := summing(tmp_path), saves=())
     flow_stage = run.runner.topology.stages["total"]

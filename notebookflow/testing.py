@@ -99,7 +99,7 @@ class FeedContract(_Contract):
                 raise AssertionError(f"A position is JSON: {error}") from None
             rows = marks[index][0]
             last = events[rows - 1] if rows and feed.live else None
-            moved = _Moved(feed, position=token, earlier=earlier, last=last)
+            moved = _Moved(feed, position=token, earlier=earlier.copy, last=last)
             rest = _decoded(self._pieces(moved, events, len(events) - rows, 3, identity))
             _same(rest, events[rows:], f"Position {token!r} opens the feed after {rows} events")
 

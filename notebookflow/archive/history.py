@@ -80,6 +80,7 @@ class History:
         self._new_spans: list[Span] = []
         self._new_arrivals: list[tuple[str, int]] = []
         self._new_positions: list[tuple[str, Position]] = []
+        self.last_positions: dict[str, Position] = {}
         self._spans: list[Span] | None = None
         self._positions: dict[str, list[Position]] | None = None
 
@@ -88,6 +89,10 @@ class History:
         if self._spans is None:
             self._spans = self._spans_from(self._summaries.get(COMMITS, []))
         return self._spans
+
+    def spans_reaching(self, origin: int) -> list[Span]:
+        """The spans from this origin on, and perhaps some earlier ones, without reading the summaries before it."""
+        return self._spans_from([each for each in self._summaries[COMMITS] if each.record["origins"] > origin])
 
     def _spans_from(self, summaries: list[Summary]) -> list[Span]:
         spans: list[Span] = []
@@ -182,6 +187,7 @@ class History:
         self._log_lengths[pack.file(lane)] = pack.size
         with parsing(summary.path):
             record = summary.record
+            origins = natural(record["origins"])
             for number, (name, *numbers) in enumerate(record["files"]):
                 journal, (segment, serial, rows, length) = self._written(name), map(natural, numbers)
                 part = Part(journal_file(name, segment, serial), segment, serial, journal.rows)
@@ -192,7 +198,8 @@ class History:
             if is_last:  # The totals run from the start of the lane.
                 tip = self.tips[lane]
                 tip.segment, tip.length, tip.head = pack.last, pack.length, str(record["head"])
-                self.origins += natural(record["origins"])
+                self.origins += origins
+                self.last_positions.update(_position(*each) for each in record["last_positions"].items())
                 self.ended.update(record["ended"])
                 self.consumed.update({source: natural(count) for source, count in record["consumed"].items()})
                 self.admitted.update({source: natural(count) for source, count in record["admitted"].items()})
@@ -206,7 +213,9 @@ class History:
             joined = arrivals.pop()[1] if arrivals and arrivals[-1][0] == source else 0
             arrivals.append((source, joined + count))
         record = {"head": self.tips[lane].head, "origins": self.origins, "ended": sorted(self.ended)}
-        record |= {name: getattr(self, name) for name in ("consumed", "admitted", "counts", "delivered")}
+        record |= {
+            name: getattr(self, name) for name in ("consumed", "admitted", "counts", "delivered", "last_positions")
+        }
         spans, positions = self._spans_from(summaries), self._positions_from(summaries)
         return record, {"spans": spans, "arrivals": arrivals, "positions": positions}
 
@@ -271,6 +280,7 @@ class History:
             self._written(name).add(segment, natural(rows), natural(length), expected, self.origins)
         for source, position in record.get("positions", {}).items():
             self._new_positions.append(_position(source, position))
+            self.last_positions[source] = Position(*position)
             if self._positions is not None:
                 self._positions.setdefault(source, []).append(Position(*position))
         self._count(record)

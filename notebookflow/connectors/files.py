@@ -188,7 +188,7 @@ def _files_left(files: dict[str, Path], context: FeedContext) -> tuple[list[str]
     """The files from the position's on, and the digest of those before it, which must be as they were."""
     if not isinstance(context.position, dict) or "before" not in context.position:
         raise refusal(f"{context.source!r} was not fed by files")
-    recorded = {each["file"]: each["before"] for each in (*context.earlier, context.position)}
+    recorded = {each["file"]: each["before"] for each in (*context.earlier(), context.position)}
     if gone := [name for name in recorded if name not in files]:
         raise refusal(f"{context.source!r} had read {gone[0] or 'a single file'}, which is not among its files now")
     names, before, suspects = list(files), "", list[str]()

@@ -102,7 +102,7 @@ class _Paged(Reader):
         self._behind: int = self._position["hops"]
         self._visited = OrderedDict[int, None]()
         if not feed.live:
-            for link in [None, *(each["link"] for each in context.earlier if each)]:
+            for link in [None, *(each["link"] for each in context.earlier() if each)]:
                 self._visit(self._resolve(link))
         self._client = Client(feed.endpoint, context.source)
 

@@ -51,8 +51,10 @@ def replayed_part(topology: Topology, archive: Archive, upto: int | None, goes_l
             if span.kind != END or not topology.sources[span.stage].live:
                 break
             origins = span.origin
+        warn_of_repeats(history.manifest)
     name = "forked_from" if goes_live else "replayed_from"
-    return {name: history.manifest["run_id"], "path": str(archive.path), "upto": upto, "origins": origins}
+    part = {name: history.manifest["run_id"], "path": str(archive.path), "upto": upto, "origins": origins}
+    return part | {"after_repair": True} if goes_live and upto is None and "repair" in history.manifest else part
 
 
 def replay(runner: Runner, history: History) -> None:
@@ -117,7 +119,15 @@ def _check_resumable(topology: Topology, history: History, now: Manifest) -> Non
         raise refusal("the archive is a replay")
     if before["status"] == "completed":
         raise refusal("the run completed")
+    if (repair := before.get("repair")) and not repair["can_resume"]:
+        raise refusal(f"the archive was repaired, and only a fork can go on from it: {'; '.join(repair['repeats'])}")
+    warn_of_repeats(before)
     check_same_shape(topology, history, now)
+
+
+def warn_of_repeats(manifest: Manifest) -> None:
+    if repeats := manifest.get("repair", {}).get("repeats"):
+        warnings.warn(f"Run {manifest['run_id']} was repaired: {'; '.join(repeats)}.", FlowWarning, stacklevel=4)
 
 
 def check_same_shape(topology: Topology, history: History, now: Manifest) -> None:
@@ -202,7 +212,7 @@ def _reposition(runner: Runner, history: History, taken: Counter[str], ended: se
         if cause:
             raise ResumeError(f"{name!r} cannot go on: {cause}.")
         rejected = history.counts[count_key(name, OWN, "failed")]
-        feeder.reposition(journal, rows, history.positions.get(name, []), rejected, forked.get(name, 0))
+        feeder.reposition(journal, rows, history, rejected, forked.get(name, 0))
         if name in ended:
             while isinstance(item := feeder.take(1), Piece) and not len(item.events):
                 pass
@@ -217,10 +227,14 @@ def _deliver_backlog(runner: Runner, history: History, deliverer: Deliverer) -> 
     journal, codec = history.journal(name), runner.topology.codecs[name]
     if deliverer.sink.is_console:
         deliverer.show_again(payload(codec, list(journal.batches(max(0, delivered - CONSOLE_LINES_MAX), delivered))))
-    for batch in journal.batches(delivered):
-        lineage = stored_lineage(runner.topology, name, [batch])
-        replayed = bool(lineage[ORIGIN, 0] < runner.replayed_origins)
-        runner.deliver(deliverer, payload(codec, [batch]), lineage, replayed, Step(runner.topology))
+    cursor = Cursor(journal, delivered)
+    while (block := cursor.peek()) is not None:
+        lineage = stored_lineage(runner.topology, name, [block])
+        replayed = int((lineage[ORIGIN] < runner.replayed_origins).sum())  # A compacted block can hold both kinds.
+        count = replayed or len(block)
+        runner.deliver(
+            deliverer, payload(codec, cursor.read(count)), lineage[:, :count], bool(replayed), Step(runner.topology)
+        )
         if not runner.may_queue_more():
             runner.flush()
     runner.flush()

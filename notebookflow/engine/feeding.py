@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import pyarrow as pa
 
 from notebookflow.archive.filenames import FILE, first_marked
-from notebookflow.archive.history import Position
+from notebookflow.archive.history import History, Position
 from notebookflow.archive.journal import Cursor, Journal, payload
 from notebookflow.archive.versions import lacking
 from notebookflow.engine.batches import OWN, Failure
@@ -134,14 +134,16 @@ class Feeder:
             reader, self.reader = self.reader, None
             reader.close()
 
-    def reposition(
-        self, journal: Journal, rows: int, positions: Sequence[Position], rejected: int, trusted: int
-    ) -> None:
+    def reposition(self, journal: Journal, rows: int, history: History, rejected: int, trusted: int) -> None:
         """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has."""
         codec, context = self._validator.codec, self._context
         last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
-        *earlier, start = positions or [Position()]
-        self._context = replace(context, position=start.token, last=last[0], earlier=[each.token for each in earlier])
+        start = history.last_positions.get(self.source, Position())
+
+        def earlier() -> list[Any]:
+            return [each.token for each in history.positions.get(self.source, [])[:-1]]
+
+        self._context = replace(context, position=start.token, last=last[0], earlier=earlier)
         self._start = start
         if not self.feed.rereads:
             self._rows = rows

@@ -27,7 +27,7 @@ def origins_upto(history: History, upto: int | None) -> int:
 
 
 def _between(history: History, start: int, stop: int) -> Iterator[Span]:
-    for span in history.spans:
+    for span in history.spans_reaching(start):
         skipped = max(0, start - span.origin)
         if (count := min(span.count, stop - span.origin) - skipped) > 0:
             yield span._replace(origin=span.origin + skipped, count=count, first=span.first + skipped)

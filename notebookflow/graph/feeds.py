@@ -50,7 +50,7 @@ class FeedContext:
     validator: Validator
     position: Any = None
     last: Any = None  # The last journaled event.
-    earlier: Sequence[Any] = ()  # The positions that were journaled before this one.
+    earlier: Callable[[], Sequence[Any]] = tuple  # Reads the positions that were journaled before this one.
     processed: Callable[[], int] = int  # How many events of a live source have been through the whole flow by now.
 
 

@@ -178,10 +178,10 @@ def test_segments_of_different_schemas_are_not_merged(tmp_path, monkeypatch):
     monkeypatch.setattr(lane, "SEGMENT_COMMITS_MAX", 1)
     writer = begin(tmp_path, Row)
     for n, column in enumerate("aabbaaz"):
-        writer.commit({"side": pa.record_batch({column: [n]})}, {})
+        writer.commit({"rows": pa.record_batch({column: [n]})}, {})
         writer.compactor.wait()
     writer.close("completed")
-    tables = [pa.ipc.open_stream(path).read_all().to_pydict() for path in sorted(writer.folder.glob("side.*"))]
+    tables = [pa.ipc.open_stream(path).read_all().to_pydict() for path in sorted(writer.folder.glob("rows.*"))]
     assert tables == [{"a": [0, 1]}, {"b": [2, 3]}, {"a": [4, 5]}, {"z": [6]}]
 
 
@@ -195,6 +195,8 @@ def test_opening_reads_no_section_and_positions_survive(tmp_path, monkeypatch, s
         patched.delattr(Summary, "section")
         history = nf.Archive(writer.folder).history()
         assert (history.journal("rows").rows, history.waiting(Counter())) == (10, [])
+        assert history.last_positions == {"rows": ({"at": 9}, 9, 0)}
+        assert history.spans_reaching(9)[0][2:5] == (9, 1, 9)
     assert history.positions["rows"] == [({"at": n}, n, 0) for n in range(10)]
 
 

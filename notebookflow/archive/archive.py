@@ -12,6 +12,7 @@ from notebookflow.archive import checkpoints, effects, lineage, lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
 from notebookflow.archive.export import export
+from notebookflow.archive.guard import BadArgument, reading
 from notebookflow.archive.history import History
 from notebookflow.archive.manifest import Manifest, read_manifest
 from notebookflow.archive.reader import Selection, StageReader, unknown
@@ -70,6 +71,7 @@ class Archive:
                 self._history.refresh(self.manifest)
             return self._history
 
+    @reading
     def check_integrity(self) -> None:
         """Verify every committed byte, raising `ArchiveError` with the file and offset of the first fault."""
         history = History(self.path, self.manifest)
@@ -79,6 +81,7 @@ class Archive:
             journal.check()
         checkpoints.check(self.path, history.manifest, history.origins)
 
+    @reading
     def frame(
         self, stage: str, envelope: bool = False, columns: Sequence[str] | None = None, rows: Selection = None
     ) -> pd.DataFrame:
@@ -92,6 +95,7 @@ class Archive:
         with self._reading:
             return stage_frame(*stage_fields(StageReader(self.history(), stage), envelope, columns, rows))
 
+    @reading
     def summary(self, edges: bool = False) -> pd.DataFrame:
         """Counts for each stage, or with `edges` for each edge, and a column for each reason that dropped events."""
         from notebookflow.archive.frames import counts_frame
@@ -102,6 +106,7 @@ class Archive:
                 return counts_frame(EdgeCounts, edge_counts(history.manifest, history.counts))
             return counts_frame(StageCounts, history_counts(history)).set_index("stage")
 
+    @reading
     def errors(self) -> pd.DataFrame:
         """Every failure that was recorded, and then the one that stopped the run, which is marked `fatal`."""
         from notebookflow.archive.frames import records_frame
@@ -109,6 +114,7 @@ class Archive:
         with self._reading:
             return records_frame(losses.Failure, losses.failures(self.history()))
 
+    @reading
     def effects(self, stage: str | None = None) -> pd.DataFrame:
         """Every call of an effect, by origin: arguments, result or error, attempts, seconds, and if it was reused."""
         from notebookflow.archive.frames import records_frame
@@ -120,6 +126,7 @@ class Archive:
         calls = [call for call in effects.calls(self.path, manifest) if stage in (None, call.stage)]
         return records_frame(effects.Call, sorted(calls, key=lambda call: (call.origin, order.get(call.stage, 0))))
 
+    @reading
     def dropped(self, stage: str | None = None) -> pd.DataFrame:
         """Every event that a stage dropped, with the `reason`. It is row `seq` of the stage `upstream`."""
         from notebookflow.archive.frames import records_frame
@@ -127,6 +134,7 @@ class Archive:
         with self._reading:
             return records_frame(losses.Drop, losses.drops(self.history(), stage))
 
+    @reading
     def trace(self, stage: str, seq: int, to: str | None = None, limit: int | None = None) -> pd.DataFrame:
         """One event and all that contributed to it, as rows of `stage`, `seq` and `event` in the flow's order.
 
@@ -139,6 +147,7 @@ class Archive:
         with self._reading:
             return lineage_frame(lineage.trace(self.history(), stage, seq, to, limit), to)
 
+    @reading
     def fate(self, stage: str, seq: int, to: str | None = None) -> pd.DataFrame:
         """One event and all that it contributed to: `trace` in the other direction.
 
@@ -149,6 +158,7 @@ class Archive:
         with self._reading:
             return lineage_frame(lineage.fate(self.history(), stage, seq, to), to)
 
+    @reading
     def diff(
         self,
         other: Archive | str | os.PathLike[str],
@@ -162,13 +172,14 @@ class Archive:
         Floats within the relative tolerance `rtol` count as equal.
         """
         if not rtol >= 0:
-            raise ValueError(f"rtol must be 0 or more, not {rtol!r}.")
+            raise BadArgument(f"rtol must be 0 or more, not {rtol!r}.")
         if callable(key):
-            raise TypeError("An archive is read without your code, so key= takes a field name or a list of them.")
+            raise BadArgument("An archive is read without your code, so key= takes a field name or a list of them.")
         after = other if isinstance(other, Archive) else Archive(other)
         fields = [key] if isinstance(key, str) else list(key or ())
         return Diff(self, after, list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage)))
 
+    @reading
     def sql(self, query: str, parameters: Parameters = None, envelope: bool = False) -> pd.DataFrame:
         """Run a DuckDB query in which each stage is a table: `seq`, and then the columns of its frame.
 
@@ -179,6 +190,7 @@ class Archive:
         with self._reading:
             return sql.query(self.history(), query, parameters, envelope)
 
+    @reading
     def export(
         self, folder: str | os.PathLike[str], format: str = "parquet", envelope: bool = False
     ) -> dict[str, Path]:
@@ -193,6 +205,7 @@ class Archive:
         manifest = self.manifest
         return History(self.path, manifest) if manifest["status"] == "running" else self.history()
 
+    @reading
     def __repr__(self) -> str:
         with self._reading:
             status, history = self.status, self.history()

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from notebookflow.archive import layout, writers
 from notebookflow.archive.fields import stored_field
+from notebookflow.archive.guard import BadArgument
 from notebookflow.archive.history import History
 from notebookflow.archive.reader import StageReader
 from notebookflow.archive.tables import SEQ, stage_fields
@@ -38,7 +39,7 @@ _FORMATS = {"parquet": writers.write_parquet, "jsonl": _jsonl, "csv": _csv}
 def export(history: History, folder: Path, format: str, envelope: bool) -> dict[str, Path]:
     """Write every stage or, on any failure, none."""
     if format not in _FORMATS:
-        raise ValueError(f"format must be one of {', '.join(map(repr, _FORMATS))}, not {format!r}.")
+        raise BadArgument(f"format must be one of {', '.join(map(repr, _FORMATS))}, not {format!r}.")
     paths = {stage: folder / f"{layout.escape(stage)}.{format}" for stage in history.manifest["stages"]}
     if taken := [path.name for path in paths.values() if path.exists()]:
         raise FileExistsError(

@@ -35,6 +35,12 @@ def checksum(data: bytes | pa.Buffer) -> str:
     return sha256(data).hexdigest()
 
 
+def schema_of(message: pa.Buffer) -> pa.Schema:
+    if b"ARROW:extension:name" in message.to_pybytes():  # Arrow would call whatever is registered under that name.
+        raise pa.ArrowInvalid("its schema has an extension type, which no journal has")
+    return pa.ipc.read_schema(message)
+
+
 class Part:
     """One file of a journal: a segment as it was written or, with a `serial`, some that were compacted."""
 
@@ -127,7 +133,7 @@ class Journal:
     def stored_schema(self, part: Part) -> pa.Schema:
         if part.schema is None:
             try:
-                part.schema = pa.ipc.read_schema(self._bytes(part.header))
+                part.schema = schema_of(self._bytes(part.header))
             except (pa.ArrowException, OSError, EOFError) as error:
                 raise damaged(self.folder / part.file, 0, str(error)) from None
         return part.schema

@@ -13,6 +13,7 @@ import numpy as np
 
 from notebookflow.archive.endings import Ending, Endings
 from notebookflow.archive.envelope import NONE, origins_of
+from notebookflow.archive.guard import BadArgument
 from notebookflow.archive.history import History
 from notebookflow.archive.links import Links, among, joined
 from notebookflow.archive.reader import Rows, StageReader, input_edges
@@ -25,7 +26,7 @@ class Walk:
 
     def __init__(self, history: History, stage: str, seq: int, to: str | None, forward: bool) -> None:
         if isinstance(seq, bool) or not isinstance(seq, int | np.integer):
-            raise TypeError(f"seq is the number of one row, as in the index of frame({stage!r}), not {seq!r}.")
+            raise BadArgument(f"seq is the number of one row, as in the index of frame({stage!r}), not {seq!r}.")
         self.history, self.start, self.forward = history, (stage, int(seq)), forward
         self.found: dict[str, Indices] = defaultdict(lambda: joined([]))
         self.followed: set[tuple[str, str, str]] = set()  # Edges, as from, to and kind.
@@ -83,7 +84,7 @@ class Walk:
 
 def trace(history: History, stage: str, seq: int, to: str | None, limit: int | None) -> Walk:
     if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
-        raise ValueError(f"limit is a number of inputs, 1 or more, not {limit!r}.")
+        raise BadArgument(f"limit is a number of inputs, 1 or more, not {limit!r}.")
     walk = Walk(history, stage, seq, to, forward=False)
     for reader, rows in walk:
         if any(map(walk.wants, reader.upstream)):

@@ -18,7 +18,7 @@ def acquire(folder: Path, patience_seconds: float = PATIENCE_SECONDS, name: str 
     """The archive's lock, or None if a writer has it."""
     import filelock  # It brings asyncio with it, which `import notebookflow` can do without.
 
-    if (folder / name).is_symlink():
+    if (folder / name).is_symlink() or ((folder / name).exists() and not (folder / name).is_file()):
         raise ArchiveError(f"{folder / name} is not a plain file.")
     lock = filelock.FileLock(folder / name, thread_local=False)
     try:

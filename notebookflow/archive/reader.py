@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive import journal
+from notebookflow.archive.guard import BadArgument
 from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.layout import ERRORS, side
 from notebookflow.archive.manifest import Manifest
@@ -115,7 +116,9 @@ class StageReader:
             rows = inside if rows.step > 0 else inside[::-1]
         seqs = np.array(list(rows) if isinstance(rows, Iterable) else rows)
         if seqs.ndim != 1 or (len(seqs) and seqs.dtype.kind not in "iu"):
-            raise TypeError("rows= takes a slice, a range or a list of seqs, such as rows=slice(0, 10) or rows=[3, 5].")
+            raise BadArgument(
+                "rows= takes a slice, a range or a list of seqs, such as rows=slice(0, 10) or rows=[3, 5]."
+            )
         self.check_seqs(seqs)
         return self.take(seqs.astype(np.int64))
 
@@ -126,7 +129,8 @@ class StageReader:
             raise NotInArchive(f"Stage {self.name!r} has no seq {absent[0]}. {extent}")
 
     def read(self, start: int, stop: int) -> Rows:
-        return self._rows(np.arange(start, stop, dtype=np.int64), self.journal.load(start, stop))
+        batches = self.journal.load(start, stop)  # First: it refuses a count of rows that are not there.
+        return self._rows(np.arange(start, stop, dtype=np.int64), batches)
 
     def take(self, seqs: Indices) -> Rows:
         """Rows in any order, repeats included."""

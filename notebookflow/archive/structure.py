@@ -68,7 +68,7 @@ def _or_none(form: Any) -> Callable[[Any], bool]:
 
 
 def _is_name(value: Any) -> bool:
-    return is_text(value) and bool(value)
+    return is_text(value) and 0 < len(value) < 256 and value.isprintable() and not {"/", "\\"} & set(value)
 
 
 def _is_time(value: Any) -> bool:
@@ -113,7 +113,7 @@ _ORIGINAL = {"path": str, "upto": _or_none(lambda upto: type(upto) is int), "ori
 _MANIFEST = {
     "run_id": _RUN_ID.fullmatch,
     "identity": _RUN_ID.fullmatch,
-    "flow": _is_name,
+    "flow": is_text,
     "status": {"running", "completed", "cancelled", "failed", "crashed"},
     "started": _is_time,
     "ended?": _is_time,

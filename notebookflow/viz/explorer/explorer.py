@@ -12,6 +12,7 @@ import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import Diff
+from notebookflow.archive.guard import guarded
 from notebookflow.archive.runs import Listing, listings
 from notebookflow.archive.summary import plural
 from notebookflow.engine.flow import Flow
@@ -94,7 +95,9 @@ class Explorer(Panel):
         with self._lock:
             if run is not None or stage is not None or page is not None:
                 self._open_tab(EVENTS if stage or page is not None or self._tab == RESULT else self._tab)
-            self._select(self._listing if run is None else self._find(run), stage, page)
+            listing = self._listing if run is None else self._find(run)
+            with guarded(Path(listing.path if listing else "")):
+                self._select(listing, stage, page)
 
     def choose(self, seq: int) -> None:
         """Show the trace of a row of the stage on show."""

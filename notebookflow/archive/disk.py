@@ -75,6 +75,12 @@ def replace(path: Path, data: bytes) -> None:
     rename(draft, path)
 
 
+def copy(source: Path, target: Path, length: int) -> None:
+    """The first `length` bytes, durably."""
+    shutil.copyfile(source, target)
+    trim(target, length)
+
+
 def link(source: Path, target: Path) -> None:
     try:
         os.link(source, target)

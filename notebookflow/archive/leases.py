@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FOLLOWERS = "followers"
 SUFFIX = ".lease"
+LEFT_SUFFIX = ".position"  # The lease of a follower that stopped with more to read. It holds back only `prune`.
 LEASE_BYTES_MAX = 8192
 
 
@@ -45,6 +46,12 @@ def living(folder: str) -> list[Lease]:
     leases = [_read(Path(folder, name)) for name in names if name.endswith(SUFFIX)]
     now = time.time()
     return [lease for lease in leases if lease and lease.expires > now]
+
+
+def unfinished(journals: Path) -> dict[Path, Lease]:
+    """By file, the followers that have not read to the end, whether they are running, stopped or dead."""
+    paths = [path for suffix in (SUFFIX, LEFT_SUFFIX) for path in (journals / FOLLOWERS).glob(f"*{suffix}")]
+    return {path: lease for path in paths if (lease := _read(path))}
 
 
 def _read(path: Path) -> Lease | None:
@@ -81,8 +88,10 @@ class Holder:
             file.write(json.dumps(lease._replace(expires=time.time() + seconds)._asdict()))
         os.replace(self._draft, self._path)
 
-    def release(self) -> None:
+    def release(self, has_finished: bool) -> None:
         with contextlib.suppress(OSError):  # It then expires.
-            self._path.unlink()
+            os.replace(self._path, left := self._path.with_suffix(LEFT_SUFFIX))
+            if has_finished:
+                left.unlink()
         if self._lock:
             self._lock.release()

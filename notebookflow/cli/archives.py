@@ -1,7 +1,8 @@
-"""The `notebookflow` command. It reads archives, and needs none of the code that wrote them."""
+"""The `notebookflow` command. It reads and looks after archives, and needs none of the code that wrote them."""
 
 from __future__ import annotations
 
+import datetime as dt
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from notebookflow.archive import pruning
+from notebookflow.archive import repair as repairing
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import describe
 from notebookflow.archive.layout import MANIFEST
 from notebookflow.archive.runs import listings
 from notebookflow.cli.terminal import Code, complain, plain_app, say, say_table
 from notebookflow.errors import ArchiveError, FlowError
+from notebookflow.graph.durations import microseconds
 from notebookflow.viz.markup import inert
 
 if TYPE_CHECKING:
@@ -31,7 +35,7 @@ Envelope = Annotated[bool, typer.Option("--envelope", help="Add the columns _ori
 
 @app.callback(no_args_is_help=True)
 def about() -> None:
-    """Read the archives of notebookflow runs. Exit codes: 0 success, 2 an error or damage, 3 a difference."""
+    """Read, repair and prune notebookflow archives. Exit codes: 0 success, 2 an error or damage, 3 a difference."""
 
 
 @contextmanager
@@ -40,18 +44,22 @@ def _errors_as_lines() -> Iterator[None]:
         yield
     except BrokenPipeError:  # As after `| head`. Typer ends quietly.
         raise
-    except (FlowError, OSError, LookupError, ValueError) as error:
+    except (FlowError, OSError, LookupError, ValueError, OverflowError) as error:
         complain(f"Error: {inert(str(error.args[0] if isinstance(error, KeyError) else error))}")
         raise typer.Exit(int(Code.NEEDS_FIXING)) from None
 
 
 def _open(path: Path) -> Archive:
+    return Archive(_path(path))
+
+
+def _path(path: Path) -> Path:
     if not path.is_dir() or (path / MANIFEST).exists():
-        return Archive(path)
+        return path
     rows = [row for row in listings(path) if row.kind != "replay"]
     if len(flows := sorted({row.flow for row in rows if row.flow})) > 1:
         raise ArchiveError(f"{path} has runs of several flows: {', '.join(flows)}. Give the folder of one.")
-    return Archive(rows[-1].path if rows else path)
+    return Path(rows[-1].path) if rows else path
 
 
 def _say_frame(frame: pd.DataFrame, total: int) -> None:
@@ -161,3 +169,43 @@ def check(archive: ArchivePath) -> None:
     opened = _open(archive)
     opened.check_integrity()
     say(f"{opened.path} is intact. Digest: {opened.digest}")
+
+
+@app.command()
+@_errors_as_lines()
+def repair(
+    archive: ArchivePath,
+    like: Annotated[Path | None, typer.Option(help="A run of the same code, if the manifest is damaged.")] = None,
+) -> None:
+    """Save what is sound into a new archive beside this one, and say what was lost."""
+    path = _path(archive)
+    if (result := repairing.repair(path, like)) is None:
+        say(inert(f"{path} is intact. Nothing was written."))
+        return
+    lines = [f"Damaged: {name}, at offset {offset}" for name, offset in result.faults.items()]
+    lines += [f"Lost: {each}" for each in result.lost or ["nothing that was recorded"]]
+    lines += [f"If it goes on: {each}" for each in result.repeats]
+    lines.append(f"Saved as {result.path}")
+    if not result.can_resume:
+        lines.append("It cannot be resumed. To go on in spite of this, use flow.fork(archive).")
+    for line in lines:
+        say(inert(line))
+
+
+@app.command()
+@_errors_as_lines()
+def prune(
+    folder: Annotated[Path, typer.Argument(help="A flow's folder, or the root of several.")] = Path("journals"),
+    keep: Annotated[int | None, typer.Option(min=0, help="Keep this many of each flow's newest runs.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(help="Remove only runs that ended this long ago, as in 30d.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed.")] = False,
+) -> None:
+    """Remove old runs, but none that is open or that a kept run or a follower needs."""
+    age = None if older_than is None else dt.timedelta(microseconds=microseconds("--older-than", older_than, True))
+    removed = "Would remove" if dry_run else "Removed"
+    verdicts = pruning.prune(folder, keep, age, dry_run)
+    for path, reason in verdicts:
+        say(inert(f"Kept {path}: {reason}" if reason else f"{removed} {path}"))
+    say(f"{removed} {sum(each.kept_because is None for each in verdicts)} of {len(verdicts)}.")

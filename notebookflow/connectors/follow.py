@@ -113,6 +113,7 @@ class _Follower(Reader):
         self._published: Lease | None = None
         self._closed = threading.Event()
         self._holder: Holder | None = None
+        self._has_finished = False
         try:
             self._holder = Holder(journals, self._consumer, is_shared_name=feed.consumer is not None)
             self._renew(if_moved=False)
@@ -145,6 +146,7 @@ class _Follower(Reader):
         events = self._next(limit)
         if events is None:
             if self._tail.has_completed:
+                self._has_finished = True
                 return None
             time.sleep(self._pause)
             self._pause = min(2 * self._pause, POLL_SECONDS_MAX)
@@ -212,5 +214,5 @@ class _Follower(Reader):
         self._closed.set()
         with self._renewing:
             if self._holder:
-                self._holder.release()
+                self._holder.release(self._has_finished)
                 self._holder = None

@@ -178,7 +178,9 @@ class Ledger:
             return self.past.find(head["origin"], head["id"], None if is_tied else head["call"])
         # Past a fork's replayed part, finite input is still what it was. Live input is new, however alike it looks.
         is_finite = self._topology.sources_of[head["stage"]] <= set(self._topology.finite_sources)
-        return self.past.find(head["origin"], head["id"], None) if is_finite else None
+        # But the events that a repair left waiting are the very ones that its calls were made for.
+        is_same = is_finite or self._writer.manifest.get("fork", {}).get("after_repair")
+        return self.past.find(head["origin"], head["id"], None) if is_same else None
 
     def _prepare(self, effect: Effect[..., Any]) -> _Prepared:
         if effect not in self._prepared:

@@ -22,6 +22,7 @@ _KINSHIPS = {
     "replay": "a replay",
     "fork": "a fork",
     "resume": "resumed from an earlier run",
+    "repair": "saved from a damaged archive",
     "resumed_by": "resumed since",
 }
 _COUNT_TONES = {"received": None, "emitted": None, "dropped": "warning", "failed": "bad", "pending": "busy"}

@@ -7,7 +7,17 @@ rebuilds the tree from those notes and from a random part of the rest.
 import os
 import shutil
 import stat
+import tempfile
 from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def scratch_root():
+    """A place for a fake disk: in memory if possible, since some file systems flush a file when it is renamed."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder, "disk")
 
 
 class Node:
@@ -83,8 +93,11 @@ class FakeDisk:
             return {name: self._node(name, node.handle) for name in os.listdir(node.handle)}
         return os.pread(node.handle, os.fstat(node.handle).st_size, 0)
 
-    def image(self, rng=None):
-        """The content of each node, root first: as it is now or, given `rng`, as a power cut might leave it."""
+    def image(self, rng=None, victims=""):
+        """The content of each node, root first: as it is now or, given `rng`, as a power cut might leave it.
+
+        With `victims`, the cut harms the files whose names begin so, and no others.
+        """
         image, pending = {}, [("", self._node(self.root))]
         # Each kind of file has its own odds of staying whole. With even odds, hardly any cut would keep a whole commit.
         odds = defaultdict(lambda: rng.choice([0, 0.5, 0.9, 1, 1]))
@@ -92,10 +105,10 @@ class FakeDisk:
             name, node = pending.pop()
             if node not in image:
                 image[node] = self._content(node)
-                if rng:
+                if rng and name.startswith(victims):
                     survivor = _surviving_names if node.is_folder else _surviving_bytes
                     kind = "journal" if name.endswith(".arrows") else name
-                    image[node] = survivor(node.durable, image[node], rng, odds[kind])
+                    image[node] = survivor(node.durable, image[node], rng, 0 if victims else odds[kind])
                 pending += image[node].items() if node.is_folder else ()
         return image
 

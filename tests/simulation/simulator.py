@@ -37,6 +37,7 @@ class Schedule(NamedTuple):
     seed: int
     faults: tuple[Fault, ...] = ()  # One for each process in turn.
     has_small_limits: bool = False
+    victims: str = ""  # A power cut harms only the files whose names begin so.
 
 
 class Simulator:
@@ -97,7 +98,7 @@ class Simulator:
             self.disk.restart(self.image or self.disk.image(), is_durable=fault.kind == "power")
 
     def _die(self, kind):
-        self.image = self.disk.image(self.rng if kind == "power" else None)
+        self.image = self.disk.image(self.rng if kind == "power" else None, self.schedule.victims)
         self.disk.is_frozen = True
 
     def _newest(self):

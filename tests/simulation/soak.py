@@ -3,12 +3,11 @@
 import argparse
 import faulthandler
 import sys
-import tempfile
 import time
 import traceback
 from collections import Counter
-from pathlib import Path
 
+from simulation.fake_disk import scratch_root
 from simulation.schedules import Trials
 
 SCHEDULES_PER_FLOW = 25
@@ -21,12 +20,12 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the number of the first schedule")
     options = parser.parse_args()
     struck, failed, trials, started = Counter(), 0, None, time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_root() as root:
         for number in range(options.first, options.first + options.schedules):
             faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
             try:
                 if trials is None or number % SCHEDULES_PER_FLOW == 0:
-                    trials = Trials(number // SCHEDULES_PER_FLOW, Path(folder, "disk"))
+                    trials = Trials(number // SCHEDULES_PER_FLOW, root)
                 struck.update(fault.kind for fault in trials.check(trials.at_random(number)))
             except Exception:
                 failed += 1

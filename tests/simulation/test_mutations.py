@@ -54,20 +54,22 @@ def no_check_of_a_commits_calls(patch):
 
 
 @pytest.mark.parametrize(
-    "mutate",
+    ("mutate", "victims"),
     [
-        no_journal_sync,
-        no_admission_sync,
-        no_folder_sync,
-        no_sync_before_a_delivery,
-        no_block_checksum,
-        no_record_checksum,
-        no_check_of_a_commits_calls,
+        (no_journal_sync, "drawn"),
+        (no_admission_sync, "admissions"),
+        (no_folder_sync, ""),
+        (no_sync_before_a_delivery, ""),
+        (no_block_checksum, "drawn"),
+        (no_record_checksum, "commits"),
+        (no_check_of_a_commits_calls, "effects"),
     ],
 )
-def test_removing_a_safeguard_is_noticed(mutate, tmp_path, monkeypatch):
-    trials = smallest(tmp_path / "disk")
-    schedules = [each._replace(seed=f"{each.seed} {n}") for each in trials.at_every("power", "any") for n in range(10)]
+def test_removing_a_safeguard_is_noticed(mutate, victims, root, monkeypatch):
+    """Aiming the cuts at some `victims` only shortens the search."""
+    trials = smallest(root)
+    cuts = trials.at_every("power", "sync")
+    schedules = [each._replace(seed=each.seed * 10 + n, victims=victims) for each in cuts for n in range(10)]
     random.Random(0).shuffle(schedules)
     with monkeypatch.context() as patched:
         mutate(patched.setattr)

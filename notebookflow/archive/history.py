@@ -263,7 +263,8 @@ class History:
 
     def _written(self, name: str) -> Journal:
         if name not in self.journals:
-            if name.partition("/")[0] not in self.manifest["stages"] or not name.isprintable() or len(name) > 255:
+            stages = self.manifest["stages"]
+            if not (name in stages or name.rpartition("/")[0] in stages) or not name.isprintable() or len(name) > 255:
                 raise ValueError(f"{name!r:.100} is no journal of this run")
             self.journals[name] = Journal(self.folder, name, partial(_reopened, self.folder, name))
         return self.journals[name]

@@ -15,7 +15,7 @@ COUNT_MAX = 2**62
 SEGMENTS_MAX = 10**6
 
 _RUN_ID = re.compile(r"\w[\w\-]{0,99}")
-_FILE = re.compile(r"[\w%\- ][\w%\-. ]*")
+_FILE = re.compile(r"[\w%\-. ]+\.\w+")
 
 
 class Malformed(ValueError):
@@ -68,7 +68,7 @@ def _or_none(form: Any) -> Callable[[Any], bool]:
 
 
 def _is_name(value: Any) -> bool:
-    return is_text(value) and 0 < len(value) < 256 and value.isprintable() and not {"/", "\\"} & set(value)
+    return is_text(value) and 0 < len(value) < 256 and value.isprintable()
 
 
 def _is_time(value: Any) -> bool:

@@ -111,6 +111,7 @@ def test_a_damaged_schema_of_a_live_source_loses_nothing(archive):
 
 def test_the_key_of_a_lost_event_is_forgotten_and_the_others_still_hold(tmp_path):
     def post_three(run):
+        run.step()  # A resume that is still catching up answers 503.
         with served(run) as client:
             for n in range(3):
                 assert client.post("/tx/events", json=entry(n), headers={"idempotency-key": str(n)}).status_code == 200

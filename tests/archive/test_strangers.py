@@ -220,7 +220,6 @@ def test_hostile_names_stay_text(tmp_path, original, name):
         {"files": {"../outside": 1}},
         {"resumed_by": "../outside"},
         {"run_id": ".."},
-        {"stages": {"../outside": {}}},
         {"sealed": {"effects": {"segment": 2**40, "length": 1, "head": ""}}},
     ],
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import logging
 import sys
 import time
 import traceback
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("--schedules", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first schedule")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # The engine warns of faults that it survives.
     struck, failed, trials, started = Counter(), 0, None, time.perf_counter()
     with scratch_root() as root:
         for number in range(options.first, options.first + options.schedules):

@@ -17,12 +17,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.errors import InvalidInput, Problem
 from notebookflow.events.codec import Events, codec_for
+from notebookflow.events.columns import BIG
 from notebookflow.events.records import IMMUTABLE, copy_value, is_named_tuple, is_record, per_class
 from notebookflow.events.scalars import all_of
 from notebookflow.events.schema import describe, is_definition_of, types_in_scope
 from notebookflow.events.tagged import JsonNumber, Unstorable, as_python
 
 PROBLEMS_SHOWN_MAX = 5
+LOOK_AFTER_ROWS_MIN = 128  # From here, looking at a few rows after validating beats looking at all before.
 PLAIN_DEPTH_MAX = 8  # Deeper data is validated an item at a time.
 _CALLS_USER_CODE = ("function", "post_init", "custom_init", "default_factory", "discriminator", "missing")
 
@@ -47,6 +49,9 @@ class Validator:
         self._plain_types = IMMUTABLE.union([JsonNumber], enums)
         # Pydantic builds typed containers anew, but passes an untyped value through as it is.
         self._keeps_containers = any(word in json.dumps(self.codec.schemas) for word in ('"any"', '"extra"'))
+        kinds = {name: _bare(field) for name, field in self.codec.schemas[0]["fields"].items()}
+        self._ints = [name for name, kind in kinds.items() if kind == "int"]
+        self._is_simple = not self.codec.nested and set(kinds.values()) <= {"str", "int", "float"}
         self._are_plain = self._plain_types.issuperset
 
     def parse_json(self, text: str | bytes) -> Any:
@@ -128,10 +133,14 @@ class Validator:
         """The events before the first invalid item, and what is wrong with that item."""
         if items and type(items[0]) is self.cls and all_of(self.cls, items):
             return self._detached(*self.store(list(items)))
-        if items and self._pure and all_of(dict, items) and self._hold_plain_data(items):
+        looks_after = self._is_simple and len(items) >= LOOK_AFTER_ROWS_MIN
+        if items and self._pure and all_of(dict, items) and (looks_after or self._hold_plain_data(items)):
             with suppress(ValidationError):
                 stored = self.store(self._validate_all(items))
-                return self._detached(*stored) if self._keeps_containers else stored
+                if not looks_after or (
+                    not stored[1] and self._hold_plain_data(self._with_large_ints(items, stored[0]))
+                ):
+                    return self._detached(*stored) if self._keeps_containers else stored
         objects: list[Any] = []
         invalid = self.fill(objects, items)
         events, unstorable = self.store(objects)
@@ -140,6 +149,18 @@ class Validator:
     def _detached(self, events: Events, problems: list[Problem]) -> tuple[Events, list[Problem]]:
         events.objects = events.objects and self.codec.copy(events.objects)
         return events, problems
+
+    def _with_large_ints(self, items: Sequence[Any], events: Events) -> Sequence[Any]:
+        """The rows where pydantic may have rounded a numpy integer: all that it can get wrong in a simple model."""
+        if not self._ints:
+            return []
+        if events.array.field(BIG).null_count < len(events):
+            return items
+        large = np.zeros(len(events), np.bool_)
+        for name in self._ints:
+            values = events.array.field(name).to_numpy(zero_copy_only=False)
+            large |= (values >= 2**53) | (values <= -(2**53))
+        return [items[row] for row in np.flatnonzero(large).tolist()]
 
     def _hold_plain_data(self, rows: Sequence[dict[str, Any]]) -> bool:
         """Whether there is nothing in these rows but lists, dicts and plain values. It looks a level at a time."""
@@ -162,6 +183,13 @@ class Validator:
         except Unstorable:
             row, error = min(self.codec.refusals(objects).items())
             return self.codec.encode(objects[:row]), [unstorable_problem(row, error)]
+
+
+def _bare(schema: dict[str, Any]) -> str:
+    """The type of a field's values, less `| None`. A literal counts only if it is of text."""
+    if schema["type"] == "optional" or (schema["type"] == "literal" and schema["of"]["type"] == "str"):
+        return _bare(schema["of"])
+    return str(schema["type"])
 
 
 def _nodes(part: Any) -> Iterator[dict[str, Any]]:

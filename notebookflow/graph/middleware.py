@@ -6,7 +6,6 @@ wait never holds up the event loop.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import contextvars
 import functools
@@ -103,6 +102,8 @@ def through(middleware: Sequence[Middleware], call: Call, proceed: Proceed) -> A
 
 async def through_async(middleware: Sequence[Middleware], call: Call, proceed: Proceed) -> Any:
     """As `through`, where `proceed` gives a coroutine, which runs on the caller's loop."""
+    import asyncio  # Loaded already by whoever awaits this, and by nobody else.
+
     loop, outcome, cancelled = asyncio.get_running_loop(), Future[Any](), threading.Event()
     attempts: list[Future[Any]] = []
 

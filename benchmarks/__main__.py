@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("suite", nargs="*", help=f"any of {', '.join(known)}; all of them by default")
     parser.add_argument("--quick", action="store_true", help="small inputs, one repeat: a check that the suites work")
     parser.add_argument("--repeats", type=int, default=harness.REPEATS, help="at most this many of each measurement")
+    parser.add_argument("--large", action="store_true", help="take growth to 5 million events")
     options = parser.parse_args(arguments)
+    harness.large = options.large
     harness.repeats_max = max(1, options.repeats)
     for name in options.suite:
         if name not in known:

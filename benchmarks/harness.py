@@ -21,6 +21,7 @@ from typing import ParamSpec, TypeVar
 WARM_UP_SIZE = 2_000
 REPEATS = 5
 repeats_max = REPEATS  # Lowered by `--repeats`.
+large = False  # Set by `--large`.
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 HEADER = "| Suite | Comparison | Measured | Against | Ratio | Target | Result |\n|---|---|--:|--:|--:|---|---|"
-LIBRARIES = ("pydantic", "pyarrow", "pandas", "bytewax", "dbos")
+LIBRARIES = ("pydantic", "pyarrow", "pandas", "bytewax", "dbos", "apache-burr")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from bytewax.recovery import RecoveryConfig, init_db_dir
 from bytewax.testing import run_main
 from pydantic import BaseModel
 
-from benchmarks import clicks
+from benchmarks import clicks, shapes
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 
@@ -112,24 +112,29 @@ def tuned_writer(name: str, stage: Stream[Any], path: Path) -> None:
     op.output(f"{name}_file", op.flat_map_batch(f"{name}_lines", stage, _json_lines), _File(path))
 
 
-def _run(trial: Trial, flow: Dataflow, history: History | None, **stages: Stream[Any]) -> None:
+def _run(
+    trial: Trial, flow: Dataflow, history: History | None, with_setup: bool = False, **stages: Stream[Any]
+) -> None:
     if history is not None:
         for name, stage in stages.items():
             history(name, stage, trial.folder / f"{name}.jsonl")
-    init_db_dir(trial.folder, 1)  # type: ignore[no-untyped-call]
-    recovery = RecoveryConfig(trial.folder)  # type: ignore[no-untyped-call]
+    if not with_setup:
+        init_db_dir(trial.folder, 1)  # type: ignore[no-untyped-call]
     with trial.clock():
+        if with_setup:  # `flow.run()` also creates its store, which is most of a short run.
+            init_db_dir(trial.folder, 1)  # type: ignore[no-untyped-call]
+        recovery = RecoveryConfig(trial.folder)  # type: ignore[no-untyped-call]
         run_main(flow, epoch_interval=EPOCH, recovery_config=recovery)  # type: ignore[no-untyped-call]
     trial.notes["events kept"] = sum(path.read_bytes().count(b"\n") for path in trial.folder.glob("*.jsonl"))
 
 
-def chain(trial: Trial, history: History | None) -> object:
+def chain(trial: Trial, history: History | None, with_setup: bool = False) -> object:
     deliver, answer = work.summing_sink()
     flow = Dataflow("chain")
     readings = op.input("readings", flow, _Rows(work.Reading, list(work.readings(trial.size))))
     doubled = op.map("double", readings, work.double)
     op.output("sink", doubled, _Calls(deliver))
-    _run(trial, flow, history, readings=readings, doubled=doubled)
+    _run(trial, flow, history, with_setup, readings=readings, doubled=doubled)
     return answer
 
 
@@ -171,6 +176,29 @@ def rollup(trial: Trial, history: History | None) -> object:
     totals = op.map("total", sums, lambda pair: work.total(*pair))
     op.output("sink", totals, _Calls(deliver))
     _run(trial, flow, history, entries=entries, kept=kept, totals=totals)
+    return answer
+
+
+def shaped(trial: Trial, name: str, history: History | None) -> object:
+    def add(total: int | None, reading: work.Reading) -> tuple[int, work.Reading]:
+        total = shapes.add(total or 0, reading)
+        return total, shapes.report(reading.key, total)
+
+    shape, (deliver, answer) = shapes.SHAPES[name], work.summing_sink()
+    flow = Dataflow("shaped")
+    stages = {"events": op.input("events", flow, _Rows(shape.model, shape.rows(trial.size)))}
+    for branch in shape.branches():
+        stream = stages["events"]
+        for stage in branch:
+            if shape.keyed:
+                keyed = op.flat_map_batch(f"{stage}_key", stream, lambda batch: [(each.key, each) for each in batch])
+                totals = op.stateful_map(stage, keyed, add)
+                stream = op.flat_map_batch(f"{stage}_unkey", totals, lambda pairs: [total for _, total in pairs])
+            else:
+                stream = op.map(stage, stream, shape.handler())
+            stages[stage] = stream
+        op.output(f"{branch[-1]}_sink", stream, _Calls(deliver))
+    _run(trial, flow, history, False, **stages)
     return answer
 
 

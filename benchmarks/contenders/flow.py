@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import notebookflow as nf
-from benchmarks import clicks
+from benchmarks import clicks, shapes
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 from notebookflow.graph.paths import Path
@@ -13,7 +13,7 @@ from notebookflow.graph.stages import Source
 def _run(trial: Trial, flow: nf.Flow, stages: list[str]) -> nf.Archive:
     with trial.clock():
         archive = flow.run()
-    trial.notes["events kept"] = sum(len(archive.frame(stage)) for stage in stages)
+    trial.notes["events kept"] = sum(archive.history().journal(stage).rows for stage in stages)
     return archive
 
 
@@ -50,6 +50,24 @@ def rollup(trial: Trial, generated: bool = False) -> object:
     add_credit = nf.stateful(key="account_id", initial=0, output=work.total)(work.add_credit)
     path = entries >> nf.transform(work.keep_credit) >> add_credit >> nf.sink(deliver)
     _run(trial, nf.Flow("rollup", path, journals=trial.folder), ["entries", "keep_credit", "add_credit"])
+    return answer
+
+
+def shaped(trial: Trial, name: str) -> object:
+    shape, (deliver, answer) = shapes.SHAPES[name], work.summing_sink()
+    deliver.__annotations__["reading"] = shape.model
+    source = nf.source("events", shape.model, shape.rows(trial.size))
+    paths, stages = [], ["events"]
+    for branch in shape.branches():
+        path: Path | Source = source
+        for stage in branch:
+            if shape.keyed:
+                path >>= nf.stateful(name=stage, key="key", initial=0, output=shapes.report, emit=nf.always)(shapes.add)
+            else:
+                path >>= nf.transform(shape.handler(), name=stage)
+        paths.append(path >> nf.sink(deliver, name=f"{branch[-1]}_sink"))
+        stages += branch
+    _run(trial, nf.Flow("shaped", *paths, journals=trial.folder), stages)
     return answer
 
 

@@ -58,11 +58,11 @@ def forge_log(folder, lane, records):
     write_manifest(folder, manifest)
 
 
-def forge_journal(folder, journal, change):
+def forge_journal(folder, journal, change, serialize=pa.RecordBatch.serialize):
     """Put `change(batch)` in place of each block."""
     path = folder / layout.journal_file(journal, 0)
     batches = [change(batch) for batch in pa.ipc.open_stream(path.read_bytes())]
-    messages = [batches[0].schema.serialize(), *(batch.serialize() for batch in batches)]
+    messages = [batches[0].schema.serialize(), *map(serialize, batches)]
     path.write_bytes(b"".join(messages))
     for lane in (layout.COMMITS, layout.ADMISSIONS):
         records = records_of(folder, lane)

@@ -10,12 +10,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from notebookflow.archive import disk
 from notebookflow.archive.commitlog import damaged
+from notebookflow.archive.compression import compress_block
 from notebookflow.archive.history import History
 from notebookflow.archive.journal import Journal, Maps, Part, checksum
 from notebookflow.archive.layout import EFFECTS, journal_file, log_file, read_bytes
@@ -147,7 +147,7 @@ class Compaction:
             merged.add(0, len(header), checksum(header), 0)
             yield header
             for batch, origins in self._gathered(journal, parts):
-                message = _compressed(batch)
+                message = compress_block(batch)
                 merged.add(batch.num_rows, len(message), checksum(message), origins)
                 yield message
 
@@ -177,12 +177,3 @@ class Compaction:
 
 def _joins(earlier: int, later: int) -> bool:
     return earlier <= max(LIGHT_PACK_BYTES_MAX, 2 * later)
-
-
-def _compressed(batch: pa.RecordBatch) -> Any:
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as stream:
-        stream.write_batch(batch)
-    _, message = pa.ipc.MessageReader.open_stream(sink.getvalue())
-    return message.serialize()

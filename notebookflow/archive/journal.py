@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.commitlog import damaged
+from notebookflow.archive.compression import read_block
 from notebookflow.archive.layout import journal_file, plain_file, read_bytes
 from notebookflow.errors import ArchiveError
 from notebookflow.events.codec import Codec, Events, Indices
@@ -145,8 +146,7 @@ class Journal:
             data = self._bytes(block, maps)
             if (unpacked := self._unpacked) and unpacked[0] is block:
                 return unpacked[1]
-            batch = pa.ipc.read_record_batch(data, schema)
-            batch.validate(full=True)  # A stranger's archive can have good checksums over bad offsets.
+            batch = read_block(data, schema)
         except (pa.ArrowException, OSError, EOFError) as error:
             raise damaged(self.folder / block.file, block.offset, str(error)) from None
         if batch.num_rows != block.rows:

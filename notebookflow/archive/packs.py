@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from notebookflow.archive.commitlog import Record, damaged
+from notebookflow.archive.compression import deflate, inflate
 from notebookflow.archive.layout import MANIFEST, log_file, read_bytes
 from notebookflow.archive.manifest import Manifest, read_manifest
 from notebookflow.errors import ArchiveError
@@ -96,7 +97,7 @@ class Summary:
             if name not in self.record["sections"]:
                 return []
             start, stop = self.record["sections"][name]
-            return [build(*row) for row in json.loads(zlib.decompress(self._sections[start:stop]))]
+            return [build(*row) for row in json.loads(inflate(self._sections[start:stop]))]
 
 
 def summary_bytes(record: Record, sections: Mapping[str, list[Any]]) -> bytes:
@@ -104,6 +105,6 @@ def summary_bytes(record: Record, sections: Mapping[str, list[Any]]) -> bytes:
     for name, rows in sections.items():
         if rows:
             start = len(body)
-            body += zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 1)
+            body += deflate(json.dumps(rows, separators=(",", ":")).encode())
             places[name] = start, len(body)
     return json.dumps(record | {"sections": places}, separators=(",", ":")).encode() + b"\n" + body

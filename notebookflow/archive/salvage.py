@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from notebookflow.archive.commitlog import FIRST_HEAD, Record, chain
+from notebookflow.archive.compression import read_block
 from notebookflow.archive.journal import checksum, schema_of
 from notebookflow.archive.layout import EFFECTS, journal_file, log_file, plain_file, read_bytes
 from notebookflow.archive.manifest import Manifest
@@ -69,8 +70,7 @@ class Salvage:
             if data:
                 self._schemas[expected] = schema_of(pa.py_buffer(data))
         elif data and (schema := self._schemas.get(self._headers.get(file, ""))) is not None:
-            batch = pa.ipc.read_record_batch(pa.py_buffer(data), schema)
-            batch.validate(full=True)
+            batch = read_block(pa.py_buffer(data), schema)
             yield Piece(journal, len(batch), batch)
         else:
             yield Piece(journal, rows, None)

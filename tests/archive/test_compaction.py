@@ -163,8 +163,8 @@ def test_a_run_that_only_crashes_keeps_few_files(tmp_path):
 def test_merging_is_not_quadratic(tmp_path, monkeypatch):
     monkeypatch.setattr(lane, "SEGMENT_COMMITS_MAX", 1)
     monkeypatch.setattr(compaction, "LIGHT_PACK_BYTES_MAX", 0)
-    merged, compressed = [], compaction._compressed
-    monkeypatch.setattr(compaction, "_compressed", lambda batch: merged.append(len(batch)) or compressed(batch))
+    merged, compressed = [], compaction.compress_block
+    monkeypatch.setattr(compaction, "compress_block", lambda batch: merged.append(len(batch)) or compressed(batch))
     writer, scattered = begin(tmp_path, Row), (pow(3, n, 2**61 - 1) for n in itertools.count(99))
     for _ in range(64):
         append(writer, [Row], [Row(next(scattered)) for _ in range(500)])

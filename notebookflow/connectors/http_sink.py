@@ -16,6 +16,8 @@ from notebookflow.graph.middleware import MiddlewareLike
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 from notebookflow.graph.stages import OnError, Sink
 
+_CREDENTIALS_REFUSED = (401, 403, 407)  # Every other row would be refused too.
+
 
 def to_http(
     name: str,
@@ -33,7 +35,8 @@ def to_http(
 ) -> Sink:
     """A sink that sends each event as JSON, with its delivery id as the `Idempotency-Key`.
 
-    A 4xx is that row's failure. Throttling, a 5xx or a timeout is retried, and stops the run if it lasts.
+    A 4xx is that row's failure, except that refused credentials (401, 403, 407) stop the run. Throttling, a 5xx or
+    a timeout is retried, and stops the run if it lasts.
 
     >>> from dataclasses import make_dataclass
     >>> to_http("posted", make_dataclass("Reading", [("value", int)]), "https://example.com/readings")
@@ -72,7 +75,7 @@ class _Sender(Outlet):
                     self._method, self._url, body, {"Content-Type": "application/json", "Idempotency-Key": key}
                 )
             except BaseException as error:
-                if type(error) is HttpError and (error.status or 0) >= 400:
+                if type(error) is HttpError and (error.status or 0) >= 400 and error.status not in _CREDENTIALS_REFUSED:
                     raise RowFailed(seq, error) from None
                 if seq > first:  # The engine counts none of this batch, and a resume need not send those again.
                     self._context.remember(seq)

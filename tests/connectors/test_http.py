@@ -227,3 +227,12 @@ def test_an_outage_passes_over_no_row_and_a_resume_sends_the_rest(serve, tmp_pat
     server.reply, server.requests = lambda request: {}, []
     assert flow.resume().finish().errors().empty
     assert [request.json["id"] for request in server.requests] == [1, 2]
+
+
+@pytest.mark.parametrize("status", [401, 403, 407])
+def test_a_refused_token_stops_the_run_and_a_resume_with_a_good_one_sends_every_row(serve, tmp_path, status):
+    server = serve(lambda request: {} if request.headers["Authorization"] == "Bearer fresh-token" else (status, {}, {}))
+    with pytest.raises(nf.FlowError, match=str(status)):
+        sending(tmp_path, server.url, token="stale-token").run()
+    assert sending(tmp_path, server.url, token="fresh-token").resume().finish().errors().empty
+    assert [request.json["id"] for request in server.requests] == [0, 0, 1, 2]

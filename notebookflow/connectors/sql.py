@@ -20,7 +20,7 @@ Names = str | Sequence[str]
 
 def _need_sqlalchemy(caller: str) -> None:
     if importlib.util.find_spec("sqlalchemy") is None:
-        raise WiringError(f'{caller} needs SQLAlchemy. Install it with: pip install "notebookflow[sql]"')
+        raise WiringError(f"{caller} needs SQLAlchemy. Install notebookflow with its `sql` extra.")
 
 
 def _names(option: str, given: Names | None) -> list[str]:

@@ -47,8 +47,16 @@ def may_give_none(code: CodeType) -> bool:
 
 
 def rebinds(code: CodeType, name: str) -> bool:
-    stores = (step.argval for step in dis.get_instructions(code) if step.opname.startswith(("STORE_F", "STORE_DEREF")))
-    return any(name == stored or (isinstance(stored, tuple) and name in stored) for stored in stores)
+    return any(name in _stored(step) for step in dis.get_instructions(code))
+
+
+def _stored(step: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 one instruction may store two variables, or store one and load another."""
+    if step.opname == "STORE_FAST_STORE_FAST":
+        return tuple(step.argval)
+    if step.opname == "STORE_FAST_LOAD_FAST":
+        return (step.argval[0],)
+    return (step.argval,) if step.opname in ("STORE_FAST", "STORE_DEREF") else ()
 
 
 def named_events(function: FunctionType) -> dict[type, bool]:

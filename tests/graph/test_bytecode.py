@@ -85,6 +85,14 @@ def test_a_fold_that_returns_nothing_changes_its_state_in_place():
     assert values(nf.Flow("f", finite >> total).run(), "total") == [16]
 
 
+def test_reading_the_state_in_a_comprehension_is_not_replacing_it():
+    @nf.stateful(initial=Total(value=1))
+    def total(state, number: Number):
+        state.value = sum([state.value + each for each in [number.value]])
+
+    assert values(nf.Flow("f", finite >> total).run(), "total") == [7]
+
+
 def test_a_fold_that_forgot_to_return_its_new_state_fails():
     @nf.stateful(initial=Total())
     def total(state, number: Number):

@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise translate line ends.
+
 
 def create(path: Path) -> int:
     """Open a new file for appending. An existing one is never opened: it may be linked from another archive."""
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0), 0o666)
+    return os.open(path, WRITING | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
 
 
 def write(file: int, data: Any) -> None:
@@ -48,7 +50,7 @@ def sync_folder(folder: Path) -> None:
 
 def trim(path: Path, length: int) -> None:
     """Leave exactly the first `length` bytes, durably."""
-    file = os.open(path, os.O_WRONLY)
+    file = os.open(path, WRITING)
     try:
         if os.fstat(file).st_size > length:
             cut(file, length)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -158,6 +159,8 @@ def _remove(run: _Run) -> bool:
     try:
         if run.archive.manifest != run.manifest:
             return False
+        if sys.platform == "win32":  # It renames no folder with an open file in it: our lock, or a resume's.
+            held.release()
         disk.rename(path, path.with_name(_REMOVED + path.name))
         return True
     finally:

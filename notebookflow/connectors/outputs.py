@@ -141,7 +141,7 @@ class LineFile(OutputFile):
         return _Appender(self, context, disk.create(self.path), empty)
 
 
-_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_APPEND = disk.WRITING | os.O_APPEND
 
 
 class _Appender(Outlet):

@@ -63,10 +63,6 @@ class Lane:
         self._syncing = threading.RLock()
         self.broken: BaseException | None = None  # Set once what is on disk is no longer known.
 
-    @property
-    def is_synced(self) -> bool:
-        return not self._unsynced
-
     def files(self) -> dict[str, int]:
         """The committed length of each file of the open segment."""
         return {self._path(name).name: length for name, length in self._lengths.items() if length}

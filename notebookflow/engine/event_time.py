@@ -16,13 +16,13 @@ from notebookflow.engine.batches import Inputs
 from notebookflow.engine.emission import Errors
 from notebookflow.events.codec import Events, Indices
 from notebookflow.events.scalars import Moment
+from notebookflow.graph.durations import SECOND
 from notebookflow.graph.windows import EPOCH, Window, Windows, since_epoch
 
 Times = Indices
 Mask = npt.NDArray[np.bool_]
 
 MICROSECOND = dt.timedelta(microseconds=1)
-SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 # Far enough inside the years of `datetime` for the longest window to have a start and an end.

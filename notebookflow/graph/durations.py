@@ -10,15 +10,15 @@ from notebookflow.errors import WiringError
 
 Duration = dt.timedelta | str
 
-_SECOND = 1_000_000
+SECOND = 1_000_000
 _UNITS = {
     name: size
     for names, size in (
-        ("w week weeks", 604_800 * _SECOND),
-        ("d day days", 86_400 * _SECOND),
-        ("h hr hour hours", 3_600 * _SECOND),
-        ("min m mins minute minutes", 60 * _SECOND),
-        ("s sec secs second seconds", _SECOND),
+        ("w week weeks", 604_800 * SECOND),
+        ("d day days", 86_400 * SECOND),
+        ("h hr hour hours", 3_600 * SECOND),
+        ("min m mins minute minutes", 60 * SECOND),
+        ("s sec secs second seconds", SECOND),
         ("ms", 1_000),
         ("us", 1),
     )
@@ -52,7 +52,7 @@ def microseconds(option: str, duration: Duration, may_be_zero: bool = False) -> 
 
 
 def seconds(option: str, duration: Duration, may_be_zero: bool = False) -> float:
-    return microseconds(option, duration, may_be_zero) / _SECOND
+    return microseconds(option, duration, may_be_zero) / SECOND
 
 
 def duration_text(count: int) -> str:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from notebookflow.archive.fields import ENVELOPE, Field, stored_field, type_field
 from notebookflow.archive.filenames import FILE, LINE, files_at
 from notebookflow.archive.history import EVENTS, History
 from notebookflow.archive.reader import Rows, StageReader, stored_numbers
+from notebookflow.events import kernels as pc
 from notebookflow.events.codec import Indices
 from notebookflow.events.scalars import TEXT, Moment
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from notebookflow.engine.grouping import Rows, Values, distinct, take
+from notebookflow.events import kernels as pc
 from notebookflow.events.codec import Indices
 from notebookflow.events.columns import Event, Optional
 from notebookflow.events.scalars import Notes

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic_core import SchemaValidator
 
+from notebookflow.events import kernels as pc
 from notebookflow.events.scalars import TEXT, Column, Moment, Notes
 from notebookflow.events.tagged import zone_label, zone_of
 

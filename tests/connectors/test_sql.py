@@ -245,5 +245,5 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     with pytest.raises(nf.WiringError, match="'nope'"):
         saving("sqlite:///shop.db", samples([1]), key="nope").run()
     monkeypatch.setitem(sys.modules, "sqlalchemy", None)
-    with pytest.raises(nf.WiringError, match=r"notebookflow\[sql\]"):
+    with pytest.raises(nf.WiringError, match="`sql` extra"):
         nf.read_sql("t", "sqlite:///shop.db", cursor="id")

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
+from itertools import chain, compress, repeat
+from operator import ne
 from typing import Any, NamedTuple
 
 from notebookflow.archive.alignment import Pair, Row, align
@@ -60,8 +62,8 @@ class _Side:
         return self.events[seq].get(name, self._implied.get(name, ABSENT))
 
     def tokens(self, names: Sequence[str]) -> list[Row]:
-        defaults = [self._implied.get(name, ABSENT) for name in names]
-        return [tuple(map(repr, map(event.get, names, defaults))) for event in self.events]
+        columns = (map(dict.get, self.events, repeat(name), repeat(self._implied.get(name, ABSENT))) for name in names)
+        return list(zip(*(map(repr, column) for column in columns), strict=True))
 
 
 class Comparison:
@@ -124,7 +126,7 @@ class Comparison:
                 events = (None if seq is None else side.events[seq] for side, seq in ((old, before), (new, after)))
                 yield Difference(stage, after if before is None else before, WHOLE_EVENT, *events)
             elif olds[before] != news[after]:
-                for name in names:
+                for name in compress(names, map(ne, olds[before], news[after])):
                     values = old.value(before, name), new.value(after, name)
                     if not same_value(*values, self._rtol):
                         yield Difference(stage, before, name, *values)
@@ -137,6 +139,8 @@ class Comparison:
             return self._align_source(stage, olds, news)
         else:
             labels = [self._causes(old, is_after=False), self._causes(new, is_after=True)]
+        if labels[0] == labels[1] and len(set(labels[0])) == len(olds):  # The usual case: one row for each cause.
+            return [(seq, seq) for seq in compress(range(len(olds)), map(ne, olds, news))]
         groups: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for side, side_labels in enumerate(labels):
             for seq, label in enumerate(side_labels):
@@ -178,7 +182,7 @@ class Comparison:
 
 
 def _names(*sides: _Side) -> list[str]:
-    return list(dict.fromkeys([TYPE, *(name for side in sides for event in side.events for name in event)]))
+    return list(dict.fromkeys([TYPE, *chain.from_iterable(chain(*(side.events for side in sides)))]))
 
 
 def _replayed_part(before: History, after: History) -> int | None:

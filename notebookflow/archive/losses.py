@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,29 +50,41 @@ def _known(number: int | None) -> int | None:
     return None if number == NONE else number
 
 
-def events_at(history: History, places: Sequence[tuple[str, int]]) -> list[Any]:
+def events_at(history: History, places: Iterable[tuple[str, int]]) -> list[Any]:
     """The event at each stage and seq, as a dict."""
-    wanted = defaultdict(list)
+    wanted, stages = defaultdict(list), []
     for stage, seq in places:
+        stages.append(stage)
         wanted[stage].append(seq)
     found = {
         stage: iter(StageReader(history, stage).take(np.array(seqs, np.int64)).events.decode())
         for stage, seqs in wanted.items()
     }
-    return [next(found[stage]) for stage, _ in places]
+    return [next(found[stage]) for stage in stages]
 
 
 def drops(history: History, stage: str | None) -> list[Drop]:
     """Stage by stage, each in the order of dropping."""
-    found = []
+    stages: list[str] = []
+    reasons: list[str] = []
+    owners: list[str] = []
+    seqs: list[int] = []
+    origins: list[int | None] = []
     for name in history.manifest["stages"] if stage is None else [stage]:
-        upstream = StageReader(history, name).upstream
-        for row in _side_rows(history, name, DROPPED):
-            owner = name if row["_edge"] == OWN else upstream[row["_edge"]]
-            found.append(Drop(name, REASONS[row["_reason"]], owner, row["_parent"], _known(row["_origin"])))
-        found += [Drop(name, "duplicate", name, row["_parent"], None) for row in _side_rows(history, name, REPEATS)]
-    events = events_at(history, [(drop.upstream, drop.seq) for drop in found])
-    return [drop._replace(event=event) for drop, event in zip(found, events, strict=True)]
+        by_edge = dict(enumerate(StageReader(history, name).upstream)) | {OWN: name}
+        for batch in history.journal(side(name, DROPPED)).batches(0):
+            reasons += map(REASONS.__getitem__, batch["_reason"].to_numpy().tolist())
+            owners += map(by_edge.__getitem__, batch["_edge"].to_numpy().tolist())
+            seqs += batch["_parent"].to_numpy().tolist()
+            origins += map(_known, batch["_origin"].to_numpy().tolist())
+        for batch in history.journal(side(name, REPEATS)).batches(0):
+            reasons += ["duplicate"] * len(batch)
+            owners += [name] * len(batch)
+            seqs += batch["_parent"].to_numpy().tolist()
+            origins += [None] * len(batch)
+        stages += [name] * (len(seqs) - len(stages))
+    events = events_at(history, zip(owners, seqs, strict=True))
+    return list(map(Drop, stages, reasons, owners, seqs, origins, events))
 
 
 def failures(history: History) -> list[Failure]:

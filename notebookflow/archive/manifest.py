@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from notebookflow.errors import ArchiveError
 Manifest = dict[str, Any]
 
 FORMAT_VERSION = 1
+CHECKS_REMEMBERED = 16
 
 
 def _checksum(manifest: Manifest) -> str:
@@ -43,10 +45,14 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
         raise ArchiveError(f"{folder} is not an archive: it has no {MANIFEST}. nf.runs(folder) lists a flow's runs.")
-    return _parsed(path, read_bytes(path))
+    data = read_bytes(path)
+    _check(path, data)
+    manifest: Manifest = json.loads(data)  # Each caller gets its own, to change as it likes.
+    return manifest
 
 
-def _parsed(path: Path, data: bytes) -> Manifest:
+@lru_cache(CHECKS_REMEMBERED)  # By content, so a file that changed in any way is checked again.
+def _check(path: Path, data: bytes) -> None:
     try:
         manifest = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -65,4 +71,3 @@ def _parsed(path: Path, data: bytes) -> Manifest:
         check_manifest(manifest)
     except (Malformed, RecursionError) as error:
         raise ArchiveError(f"{path} is damaged at offset 0: {error}.") from None
-    return manifest

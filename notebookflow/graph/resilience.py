@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import datetime as dt
-import email.utils
 import inspect
 import math
 import random
@@ -80,6 +79,8 @@ def asked_delay(error: BaseException | None) -> float:
     try:
         delay = float(asked)
     except (TypeError, ValueError):
+        import email.utils  # Slow to load, and few runs meet a date here.
+
         try:
             moment = asked if isinstance(asked, dt.datetime) else email.utils.parsedate_to_datetime(str(asked))
         except ValueError:

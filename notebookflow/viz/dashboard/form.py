@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NewType, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 from uuid import UUID
 
 import ipywidgets as w
@@ -16,7 +15,7 @@ from pydantic import AliasChoices, BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from notebookflow.errors import InvalidInput, Problem
-from notebookflow.events.schema import field_annotations
+from notebookflow.events.schema import alternatives, field_annotations
 from notebookflow.events.validation import validator_for
 from notebookflow.viz.dashboard.views import heading
 from notebookflow.viz.markup import escape
@@ -46,7 +45,7 @@ class Field:
     def __init__(self, cls: type, name: str, info: FieldInfo) -> None:
         self._cls, self._is_required = cls, info.is_required()
         self.name, self.key = name, _key(name, info)
-        kinds = list(_alternatives(info.annotation))
+        kinds = alternatives(info.annotation)
         self._may_be_none = type(None) in kinds
         kinds = [kind for kind in kinds if kind is not type(None)]
         self._kind = kinds[0] if len(kinds) == 1 and kinds[0] in HINTS else None
@@ -152,19 +151,6 @@ def _key(name: str, info: FieldInfo) -> str:
     alias = info.validation_alias
     aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
     return next((each for each in aliases if isinstance(each, str)), name)
-
-
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    origin = get_origin(annotation)
-    if origin in (Union, types.UnionType):
-        for member in get_args(annotation):
-            yield from _alternatives(member)
-    elif origin is Annotated:
-        yield from _alternatives(get_args(annotation)[0])
-    elif isinstance(annotation, NewType):
-        yield from _alternatives(annotation.__supertype__)
-    else:
-        yield annotation
 
 
 def _choices(kind: Any) -> list[Any]:

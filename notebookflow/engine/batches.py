@@ -136,6 +136,7 @@ class Operator:
 
     keep_going = False  # Past a failure, as on_error="record" asks. Otherwise what follows it will be discarded.
     is_columnar = False  # It builds no object for each event, so it does best on large batches.
+    workers = 0  # How many of an executor's workers share its batches, if it has one.
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         raise NotImplementedError

@@ -16,6 +16,7 @@ from notebookflow.secrecy import scrub
 
 MESSAGE_CHARACTERS_MAX = 20_000
 _PACKAGE = str(Path(__file__).parent.parent)
+_ELSEWHERE = "_traceback_on_worker"
 _brief = reprlib.Repr()
 _brief.maxother = 300
 
@@ -31,7 +32,16 @@ def _storable(text: str) -> str:
     return scrub(text)[-MESSAGE_CHARACTERS_MAX:].encode(errors="backslashreplace").decode()
 
 
+def raised_elsewhere(error: Exception, text: str) -> Exception:
+    """An error from a worker has no frames here, so it carries their text."""
+    vars(error)[_ELSEWHERE] = text = _storable(text)
+    error.add_note(f"On the worker:\n{text.rstrip()}")
+    return error
+
+
 def traceback_text(error: BaseException) -> str:
+    if text := vars(error).get(_ELSEWHERE):
+        return str(text)
     frames = _users_frames(error)
     return _storable("".join(traceback.format_exception(type(error), error, frames, chain=frames is not None)))
 
@@ -56,7 +66,7 @@ def details(failure: Failure) -> dict[str, Any]:
 
 def as_error(stage: str, failure: Failure, advice: str) -> FlowError:
     cause = failure.error
-    if isinstance(cause, InvalidInput) and _users_frames(cause) is None:
+    if isinstance(cause, InvalidInput) and _users_frames(cause) is None and _ELSEWHERE not in vars(cause):
         return InvalidInput(f"{cause} {advice}".strip(), cause.problems)
     what = scrub(f"{type(cause).__name__}: {cause}")
     if isinstance(cause, Unstorable):

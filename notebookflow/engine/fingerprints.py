@@ -40,7 +40,7 @@ _DERIVED = frozenset(
      "__annotations__", "__dataclass_fields__", "__dataclass_params__", "__class_vars__", "_abc_impl",
      "_value2member_map_", "__abstractmethods__"}
 )  # fmt: skip
-_NO_PART_OF_STATE = ("catalog", "feed", "middleware", "on_error")
+_NO_PART_OF_STATE = ("catalog", "executor", "feed", "middleware", "on_error")
 
 
 class Unreadable(Exception):

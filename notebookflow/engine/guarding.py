@@ -13,7 +13,7 @@ from notebookflow.graph.effects import bookmark
 from notebookflow.graph.merges import Merge
 from notebookflow.graph.middleware import WAITER, Call, Middleware, through
 from notebookflow.graph.resilience import CircuitBreaker, Policy, RateLimit, Retry
-from notebookflow.graph.stages import Handled, Sink, Source, Stage, Stateful
+from notebookflow.graph.stages import Handled, Sink, Source, Stage, Stateful, Transform
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.vectorized import Vectorized
 
@@ -43,6 +43,8 @@ def with_middleware(topology: Topology, outer: Chain) -> Topology:
     def inherited(stage: Stage) -> list[Middleware]:
         if isinstance(stage, Source):
             return []
+        if isinstance(stage, Transform):
+            stage.check_middleware(outer)
         return [each.fresh() if isinstance(each, Policy) else each for each in outer]
 
     other = copy.copy(topology)

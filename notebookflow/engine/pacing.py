@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from notebookflow.events.columnar import COLUMNAR_ROWS_MAX, OBJECT_ROWS_MAX
 
 TICK_SECONDS_MAX = 0.1
+# With an executor, workers idle between ticks and each task has a fixed cost, so ticks are longer and larger.
+SPREAD_TICK_SECONDS_MAX = 1.0
+SPREAD_ROWS_MAX = 2**16
 GROWTH_MAX = 16
 CONCURRENT_ROUNDS = 4  # A tick ends with its slowest call, so it takes enough to keep every thread busy several times.
 COLLECTED_BATCH_MAX = 64
@@ -18,19 +21,20 @@ GATHERED_EVENTS = range(8, 1024)
 GATHERING_CAPACITY_MIN = 10_000  # A smaller inbox could fill meanwhile.
 
 
-def default_batch(is_columnar: bool) -> int:
+def default_batch(is_columnar: bool, is_spread: bool) -> int:
     """Objects are quickest while they fit the processor's cache; columns, when a tick's fixed cost is spread thin."""
-    return COLUMNAR_ROWS_MAX if is_columnar else OBJECT_ROWS_MAX
+    return COLUMNAR_ROWS_MAX if is_columnar else SPREAD_ROWS_MAX if is_spread else OBJECT_ROWS_MAX
 
 
 class Pace:
-    def __init__(self, max_batch: int) -> None:
+    def __init__(self, max_batch: int, is_spread: bool = False) -> None:
+        self._seconds_max = SPREAD_TICK_SECONDS_MAX if is_spread else TICK_SECONDS_MAX
         self._max_batch = max_batch
         self.size = 1
 
     def observe(self, events: int, seconds: float) -> None:
-        fitting = int(events * TICK_SECONDS_MAX / max(seconds, 1e-6))
-        if events >= self.size or seconds > TICK_SECONDS_MAX:
+        fitting = int(events * self._seconds_max / max(seconds, 1e-6))
+        if events >= self.size or seconds > self._seconds_max:
             self.size = max(1, min(fitting, self.size * GROWTH_MAX, self._max_batch))
 
     def widen(self, concurrency: int) -> None:

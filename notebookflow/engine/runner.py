@@ -98,7 +98,9 @@ class Runner:
         self.events = 0
         self.observers: tuple[Observer, ...] = ()
         self.console: deque[tuple[str, str]] = deque(maxlen=CONSOLE_LINES_MAX)
-        self._pace = Pace(max_batch or default_batch(self.machine.is_columnar))
+        self._spread = [operator for operator in self.machine.operators.values() if operator.workers]
+        is_spread = bool(self._spread)
+        self._pace = Pace(max_batch or default_batch(self.machine.is_columnar, is_spread), is_spread)
         self._turn = threading.Lock()
         self._next_in_line = threading.Lock()
         self._holder: int | None = None
@@ -210,6 +212,8 @@ class Runner:
         wanted, status, step = limit, self.status, None
         self.waits.is_playing = status == Status.PLAYING
         self._pace.widen(self.ledger.concurrency)
+        for operator in self._spread:
+            self._pace.widen(operator.workers)
         limit, started = min(limit, self._pace.size), time.perf_counter()
         with self._closing_on_error():
             with collector_paused(limit > COLLECTED_BATCH_MAX):

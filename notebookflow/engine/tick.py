@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -80,13 +80,17 @@ def _operator_for(topology: Topology, name: str) -> Operator:
         from notebookflow.engine.vectorizing import Vectorizing  # It loads pandas.
 
         return Vectorizing(stage, codec)
+    taken = dict.fromkeys(cls for edge in topology.inputs[name] for cls in edge.classes)
+    if isinstance(stage, Transform) and stage.executor is not None:
+        from notebookflow.engine.spreading import Spreading  # It loads cloudpickle.
+
+        return Spreading(stage, codec_for(*taken), codec)
     if isinstance(stage, Transform):
         return Mapping(stage, codec)
     if isinstance(stage, Stateful):
         if stage.window is None:
             return fold_for(topology, name)
         if stage.window.kind == "session":
-            taken = dict.fromkeys(cls for edge in topology.inputs[name] for cls in edge.classes)
             return Sessions(stage, codec_for(*taken), partial(fold_for, topology, name))
         return Windowing(stage, partial(fold_for, topology, name))
     if isinstance(stage, Join):
@@ -117,6 +121,7 @@ class Machine:
             operators = {name: operator_for(topology, name) for name in topology.stages if name not in topology.sources}
         self.operators = operators
         self.ledger: Ledger | None = None
+        self.inspect: Callable[[str, Inputs], None] | None = None  # Sees each stage's inputs first, and may raise.
         self.origins = 0
         self.emitted: Counter[str] = Counter()
         self.ended: set[str] = set()
@@ -238,6 +243,8 @@ class Machine:
                 if tick.stop:
                     inputs = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < tick.limit))
                 if len(inputs):
+                    if self.inspect:
+                        self.inspect(name, inputs)
                     with self._site(tick, name):
                         outcomes = operator.advance(inputs)
                     for part in inputs.parts:

@@ -43,6 +43,10 @@ class Waits:
             with self._changed:
                 self._wanted -= is_wanted
 
+    def check_stop(self) -> None:
+        if self._is_stopping():
+            raise Interrupted
+
     def wait(self, seconds: float) -> None:
         until, in_tick = time.monotonic() + seconds, WAITER.get() is self  # A live feed is read outside any tick.
         # Handlers on other threads go on meanwhile: one of them may be the trial call that this wait is for.

@@ -74,10 +74,16 @@ def transform(
     emits: Any = None,
     on_error: OnError | None = None,
     middleware: MiddlewareLike = None,
+    executor: Any = None,
 ) -> Transform: ...
 @overload
 def transform(
-    *, name: str | None = None, emits: Any = None, on_error: OnError | None = None, middleware: MiddlewareLike = None
+    *,
+    name: str | None = None,
+    emits: Any = None,
+    on_error: OnError | None = None,
+    middleware: MiddlewareLike = None,
+    executor: Any = None,
 ) -> Callable[[Function], Transform]: ...
 def transform(
     function: Function | None = None,
@@ -87,11 +93,15 @@ def transform(
     emits: Any = None,
     on_error: OnError | None = None,
     middleware: MiddlewareLike = None,
+    executor: Any = None,
 ) -> Any:
-    """A stage from `(In) -> Out`. `Out | None` filters, `list[Out]` or `Iterator[Out]` gives many, `A | B` routes."""
+    """A stage from `(In) -> Out`. `Out | None` filters, `list[Out]` or `Iterator[Out]` gives many, `A | B` routes.
+
+    With `executor=`, a Dask client or a `concurrent.futures` executor, its batches are spread over the workers.
+    """
 
     def declare(function: Function) -> Transform:
-        return Transform(**_declared(function, name, on_error, middleware, emits))
+        return Transform(**_declared(function, name, on_error, middleware, emits), executor=executor)
 
     return declare if function is None else declare(function)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -173,6 +174,23 @@ class Handled(Stage):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Transform(Handled):
     kind = "transform"
+    executor: Any = None  # A `concurrent.futures.Executor`, or a Dask client.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_pool = isinstance(self.executor, Executor | None) or hasattr(self.executor, "get_executor")
+        if not is_pool or isinstance(self.executor, type):
+            raise WiringError(
+                f"{self.name!r}: executor= takes a Dask Client or a concurrent.futures executor, not {self.executor!r}."
+            )
+        self.check_middleware(self.middleware)
+
+    def check_middleware(self, chain: Sequence[Middleware]) -> None:
+        if chain and self.executor is not None:
+            raise WiringError(
+                f"{self.name!r} has an executor, so it takes no middleware, its own or its flow's: workers cannot "
+                "share a limit or a breaker. Put the middleware on the other stages that need it."
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -1,10 +1,13 @@
 """What holds for everything pytest runs here: the tests, the package's doctests and the notebooks."""
 
+import os
+
 import pytest
 
 
 def pytest_configure(config):
     config.option.nbval_sanitize_with = str(config.rootpath / "tests" / "nbval_sanitize.cfg")
+    os.environ["TQDM_DISABLE"] = "1"  # On a slow machine, a progress bar would be one more output of a cell.
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import time
 from typing import Any
 
@@ -39,12 +41,12 @@ class Quiet(Observer):
 
 
 class Progress(Observer):
-    """A bar for a run that takes a while, in a notebook or a terminal. In a pipe it is silent."""
+    """A bar for a run that takes a while, in a notebook or a terminal. In a pipe or with TQDM_DISABLE it is silent."""
 
     def __init__(self, name: str, total: int | None, done: int) -> None:
         self._settings: dict[str, Any] = {"desc": name, "total": total, "unit": " events", "unit_scale": True}
         self._done = done
-        self._due = time.monotonic() + PROGRESS_DELAY_SECONDS
+        self._due = math.inf if os.environ.get("TQDM_DISABLE") else time.monotonic() + PROGRESS_DELAY_SECONDS
         self._bar: Any = None
 
     def on_step(self, step: Step) -> None:

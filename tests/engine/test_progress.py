@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 from children import python
-from counting import PATIENCE_S
+from counting import PATIENCE_S, counting_flow
+
+from notebookflow.engine import observers
 
 termios = pytest.importorskip("termios", reason="this system has no pseudo-terminals")
 
@@ -25,7 +27,8 @@ counting_flow(trickle).run()
 """
 
 
-def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
+def test_progress_shows_on_a_terminal_and_not_in_a_pipe(monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE")
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     try:
@@ -43,3 +46,12 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
     finally:
         os.close(screen)
         os.close(terminal)
+
+
+@pytest.mark.parametrize("disable", ["", "1"])
+def test_tqdm_disable_turns_the_bar_off(monkeypatch, capsys, disable):
+    monkeypatch.setenv("TQDM_DISABLE", disable)
+    monkeypatch.setattr(observers, "PROGRESS_DELAY_SECONDS", -1)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    counting_flow([{"value": 1}]).run()
+    assert ("counting" in capsys.readouterr().err) == (not disable)

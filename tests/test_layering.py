@@ -15,6 +15,7 @@ LAYERS = [
     {"archive", "graph"},
     {"engine"},
     {"viz", "service", "connectors", "testing", "ai"},
+    {"cluster"},
     {"__init__", "cli"},
     {"__main__"},
 ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from notebookflow.archive.diff import Diff
 from notebookflow.archive.export import export
 from notebookflow.archive.guard import BadArgument, reading
 from notebookflow.archive.history import History
+from notebookflow.archive.layout import SHARDS
 from notebookflow.archive.manifest import Manifest, read_manifest
 from notebookflow.archive.reader import Selection, StageReader, unknown
 from notebookflow.archive.summary import EdgeCounts, StageCounts, count_lines, edge_counts, history_counts, plural
@@ -28,6 +30,16 @@ if TYPE_CHECKING:
 
 class Archive:
     """The journals and manifest of one run."""
+
+    def __new__(cls, path: str | os.PathLike[str]) -> Archive:
+        if cls is Archive and Path(path, SHARDS).is_dir():
+            from notebookflow.archive.sharded import ShardedArchive
+
+            return super().__new__(ShardedArchive)
+        return super().__new__(cls)
+
+    def __getnewargs__(self) -> tuple[Path]:
+        return (self.path,)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
@@ -59,6 +71,11 @@ class Archive:
             if history.manifest["status"] == "running":
                 history.check_effects()
             return digest(history.tips)
+
+    @property
+    def events(self) -> int:
+        """How many source events the run has taken."""
+        return self.history().consumed.total()
 
     def history(self) -> History:
         """The commits so far."""
@@ -93,7 +110,7 @@ class Archive:
         from notebookflow.archive.frames import stage_frame
 
         with self._reading:
-            return stage_frame(*stage_fields(StageReader(self.history(), stage), envelope, columns, rows))
+            return stage_frame(*stage_fields(self.readers()(stage), envelope, columns, rows))
 
     @reading
     def summary(self, edges: bool = False) -> pd.DataFrame:
@@ -101,10 +118,10 @@ class Archive:
         from notebookflow.archive.frames import counts_frame
 
         with self._reading:
-            history = self.history()
+            counters, stages = self.counts()
             if edges:
-                return counts_frame(EdgeCounts, edge_counts(history.manifest, history.counts))
-            return counts_frame(StageCounts, history_counts(history)).set_index("stage")
+                return counts_frame(EdgeCounts, edge_counts(self._manifest, counters))
+            return counts_frame(StageCounts, stages).set_index("stage")
 
     @reading
     def errors(self) -> pd.DataFrame:
@@ -112,7 +129,7 @@ class Archive:
         from notebookflow.archive.frames import records_frame
 
         with self._reading:
-            return records_frame(losses.Failure, losses.failures(self.history()))
+            return records_frame(losses.Failure, self._failures())
 
     @reading
     def effects(self, stage: str | None = None) -> pd.DataFrame:
@@ -123,7 +140,7 @@ class Archive:
         order = {name: place for place, name in enumerate(manifest["stages"])}
         if stage is not None and stage not in order:
             raise unknown("This run", "stage", stage, order)
-        calls = [call for call in effects.calls(self.path, manifest) if stage in (None, call.stage)]
+        calls = [call for call in self._calls() if stage in (None, call.stage)]
         return records_frame(effects.Call, sorted(calls, key=lambda call: (call.origin, order.get(call.stage, 0))))
 
     @reading
@@ -132,7 +149,7 @@ class Archive:
         from notebookflow.archive.frames import records_frame
 
         with self._reading:
-            return records_frame(losses.Drop, losses.drops(self.history(), stage))
+            return records_frame(losses.Drop, self._drops(stage))
 
     @reading
     def trace(self, stage: str, seq: int, to: str | None = None, limit: int | None = None) -> pd.DataFrame:
@@ -142,10 +159,8 @@ class Archive:
         With `to`, the result is the contributing rows of that stage, as `frame` gives them. With `limit`, only
         that many of a fold's latest inputs are followed, which spares reading a long history.
         """
-        from notebookflow.archive.lineage_frame import lineage_frame
-
         with self._reading:
-            return lineage_frame(lineage.trace(self.history(), stage, seq, to, limit), to)
+            return self._lineage(partial(lineage.trace, limit=limit), stage, seq, to)
 
     @reading
     def fate(self, stage: str, seq: int, to: str | None = None) -> pd.DataFrame:
@@ -153,10 +168,8 @@ class Archive:
 
         Where an event went no further, `outcome` is `dropped`, `failed` or `waiting`, and `reason` says where and why.
         """
-        from notebookflow.archive.lineage_frame import lineage_frame
-
         with self._reading:
-            return lineage_frame(lineage.fate(self.history(), stage, seq, to), to)
+            return self._lineage(lineage.fate, stage, seq, to)
 
     @reading
     def diff(
@@ -177,6 +190,10 @@ class Archive:
             raise BadArgument("An archive is read without your code, so key= takes a field name or a list of them.")
         after = other if isinstance(other, Archive) else Archive(other)
         fields = [key] if isinstance(key, str) else list(key or ())
+        if "shards" in self._manifest or "shards" in after._manifest:
+            from notebookflow.archive.sharded import differences
+
+            return Diff(self, after, differences(self, after, stage, fields, rtol))
         return Diff(self, after, list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage)))
 
     @reading
@@ -188,7 +205,7 @@ class Archive:
         from notebookflow.archive import sql
 
         with self._reading:
-            return sql.query(self.history(), query, parameters, envelope)
+            return sql.query(list(self._manifest["stages"]), self.readers(), query, parameters, envelope)
 
     @reading
     def export(
@@ -198,20 +215,41 @@ class Archive:
 
         If one of the files exists already, this raises `FileExistsError` and writes nothing.
         """
-        return export(History(self.path, self.manifest), Path(folder), format, envelope)
+        return export(list(self._manifest["stages"]), Archive(self.path).readers(), Path(folder), format, envelope)
 
     def snapshot(self) -> History:
         """The commits so far, in an object that no later read will move on."""
         manifest = self.manifest
         return History(self.path, manifest) if manifest["status"] == "running" else self.history()
 
+    def readers(self) -> Callable[[str], StageReader]:
+        """What opens a stage by name, as of the commits so far."""
+        return partial(StageReader, self.history())
+
+    def counts(self) -> tuple[Mapping[str, int], list[StageCounts]]:
+        """The run's counters, and what they come to for each stage."""
+        history = self.history()
+        return history.counts, history_counts(history)
+
+    def _failures(self) -> list[losses.Failure]:
+        return losses.failures(self.history())
+
+    def _drops(self, stage: str | None) -> list[losses.Drop]:
+        return losses.drops(self.history(), stage)
+
+    def _calls(self) -> list[effects.Call]:
+        return list(effects.calls(self.path, self._manifest))
+
+    def _lineage(self, follow: Callable[..., lineage.Walk], stage: str, seq: int, to: str | None) -> pd.DataFrame:
+        from notebookflow.archive.lineage_frame import lineage_frame
+
+        return lineage_frame(follow(self.history(), stage, seq, to), to)
+
     @reading
     def __repr__(self) -> str:
         with self._reading:
-            status, history = self.status, self.history()
-            events = plural(history.consumed.total(), "source event")
-            lines = [f"Archive of {history.manifest['flow']!r}: {status}, {events}"]
-            lines += count_lines(history_counts(history))
-        if failure := history.manifest.get("failure"):
+            status, events = self.status, plural(self.events, "source event")
+            lines = [f"Archive of {self._manifest['flow']!r}: {status}, {events}", *count_lines(self.counts()[1])]
+        if failure := self._manifest.get("failure"):
             lines.append(f"Stopped by {failure['error']} in {failure['stage']!r}: errors() has the details.")
         return "\n".join(lines)

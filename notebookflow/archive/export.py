@@ -12,7 +12,6 @@ import pyarrow as pa
 from notebookflow.archive import layout, writers
 from notebookflow.archive.fields import stored_field
 from notebookflow.archive.guard import BadArgument
-from notebookflow.archive.history import History
 from notebookflow.archive.reader import StageReader
 from notebookflow.archive.tables import SEQ, stage_fields
 from notebookflow.archive.writers import Batch
@@ -36,11 +35,13 @@ def _csv(file: BinaryIO, batches: Batches) -> None:
 _FORMATS = {"parquet": writers.write_parquet, "jsonl": _jsonl, "csv": _csv}
 
 
-def export(history: History, folder: Path, format: str, envelope: bool) -> dict[str, Path]:
+def export(
+    stages: list[str], read: Callable[[str], StageReader], folder: Path, format: str, envelope: bool
+) -> dict[str, Path]:
     """Write every stage or, on any failure, none."""
     if format not in _FORMATS:
         raise BadArgument(f"format must be one of {', '.join(map(repr, _FORMATS))}, not {format!r}.")
-    paths = {stage: folder / f"{layout.escape(stage)}.{format}" for stage in history.manifest["stages"]}
+    paths = {stage: folder / f"{layout.escape(stage)}.{format}" for stage in stages}
     if taken := [path.name for path in paths.values() if path.exists()]:
         raise FileExistsError(
             f"{folder} already has {', '.join(taken)}. Nothing was written: export to another folder, or delete them."
@@ -51,7 +52,7 @@ def export(history: History, folder: Path, format: str, envelope: bool) -> dict[
         for stage, path in paths.items():
             with path.open("xb") as file:
                 made.append(path)
-                _FORMATS[format](file, partial(_batches, StageReader(history, stage), envelope))
+                _FORMATS[format](file, partial(_batches, read(stage), envelope))
     except BaseException:
         for path in made:
             path.unlink()

@@ -21,12 +21,16 @@ from notebookflow.archive.summary import OWN
 from notebookflow.events.codec import Indices
 
 
+def check_seq(stage: str, seq: object) -> None:
+    if isinstance(seq, bool) or not isinstance(seq, int | np.integer):
+        raise BadArgument(f"seq is the number of one row, as in the index of frame({stage!r}), not {seq!r}.")
+
+
 class Walk:
     """The rows found so far, starting from row `seq` of `stage`. With `to`, only that stage's are of interest."""
 
     def __init__(self, history: History, stage: str, seq: int, to: str | None, forward: bool) -> None:
-        if isinstance(seq, bool) or not isinstance(seq, int | np.integer):
-            raise BadArgument(f"seq is the number of one row, as in the index of frame({stage!r}), not {seq!r}.")
+        check_seq(stage, seq)
         self.history, self.start, self.forward = history, (stage, int(seq)), forward
         self.found: dict[str, Indices] = defaultdict(lambda: joined([]))
         self.followed: set[tuple[str, str, str]] = set()  # Edges, as from, to and kind.

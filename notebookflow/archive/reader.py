@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,10 @@ class StageReader:
     def visible(self) -> int:
         """How many rows a frame shows: of a sink's, only those that were delivered."""
         return self.history.delivered.get(self.name, 0) if self.kind == "sink" else self.journal.rows
+
+    def derive(self, fields: Callable[[StageReader, Rows], dict[str, Any]], rows: Rows) -> dict[str, Any]:
+        """Columns that are worked out from the history that holds these rows."""
+        return fields(self, rows)
 
     def rows_before(self, origin: int) -> int:
         """How many rows come of earlier origins. An admitted event that no tick has taken comes of none."""

@@ -70,7 +70,7 @@ def _listing(path: Path) -> Listing:
         archive = Archive(path)
         status, manifest = archive.status, archive.manifest
         events = manifest.get("events") if status not in ("running", "crashed") else None
-        events = archive.history().consumed.total() if events is None else events
+        events = archive.events if events is None else events
     except (ArchiveError, OSError) as error:
         return Listing(path.name, path=str(path), problem=str(error))
     kind = next((kind for kind in _PARENTS if manifest.get(kind)), "run")

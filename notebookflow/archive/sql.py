@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import duckdb
@@ -15,7 +15,6 @@ import pyarrow as pa
 from notebookflow.archive.fields import ENVELOPE, Field, loose_field, object_field, stored_field
 from notebookflow.archive.filenames import PLACE
 from notebookflow.archive.frames import stage_frame
-from notebookflow.archive.history import History
 from notebookflow.archive.reader import StageReader
 from notebookflow.archive.tables import stage_table
 from notebookflow.errors import ArchiveError
@@ -40,7 +39,9 @@ class QueryError(ArchiveError, ValueError):
     """DuckDB refused a query, or failed in running it."""
 
 
-def query(history: History, text: str, parameters: Parameters, envelope: bool) -> pd.DataFrame:
+def query(
+    stages: list[str], read: Callable[[str], StageReader], text: str, parameters: Parameters, envelope: bool
+) -> pd.DataFrame:
     if not isinstance(text, str) or not text.strip():
         raise QueryError(f"sql() takes a query as text, such as 'select * from my_stage', not {text!r}.")
     words = set(re.findall(r"\w+", text.lower()))
@@ -52,8 +53,8 @@ def query(history: History, text: str, parameters: Parameters, envelope: bool) -
         try:
             return _run(text, parameters, tables)
         except duckdb.Error as error:
-            stage = _missing_stage(error, list(history.manifest["stages"]), tables)
-        tables[stage] = _table(StageReader(history, stage), unwanted)
+            stage = _missing_stage(error, stages, tables)
+        tables[stage] = _table(read(stage), unwanted)
 
 
 def _missing_stage(error: duckdb.Error, stages: list[str], loaded: Mapping[str, pa.Table]) -> str:

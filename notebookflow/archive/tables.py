@@ -35,9 +35,9 @@ def stage_fields(
     if envelope:
         names += ENVELOPE + (PLACE if file_sources(reader.history) else ())
     if any(name in PLACE and name not in fields for name in names):
-        fields |= place_fields(reader, selected)
+        fields |= reader.derive(place_fields, selected)
     if any(name in ENVELOPE and name not in fields for name in names):
-        fields |= envelope_fields(reader, selected)
+        fields |= reader.derive(envelope_fields, selected)
     if absent := [name for name in names if name not in fields]:
         has_extra = any(schema.get("extra") for schema in reader.codec.schemas)
         known = fields_of(reader.select(None).events if has_extra else selected.events)

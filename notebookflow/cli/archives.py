@@ -101,10 +101,8 @@ def show(
     """Print a run's status and counts, or a stage's events."""
     opened = _open(archive)
     if stage is not None:
-        from notebookflow.archive.reader import StageReader
-
         frame = opened.frame(stage, envelope, rows=slice(start, start + limit if limit else None))
-        _say_frame(frame, StageReader(opened.history(), stage).visible - start)
+        _say_frame(frame, opened.readers()(stage).visible - start)
         return
     say(f"{opened.path}\n{opened!r}")
     if failure := opened.manifest.get("failure"):

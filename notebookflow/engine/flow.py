@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import os
 import platform
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pydantic
@@ -32,6 +33,7 @@ from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
+from notebookflow.graph.keys import KeyLike
 from notebookflow.graph.middleware import MiddlewareLike, as_middleware
 from notebookflow.graph.paths import Wire, as_path
 from notebookflow.graph.stages import OnError, Sink, Stage, check_choice, check_name
@@ -42,6 +44,11 @@ from notebookflow.version import __version__
 FEEDBACK_ROUNDS_MAX = 1000
 
 ArchiveLike = Archive | Run | str | os.PathLike[str] | None
+
+
+def _sharding() -> Any:
+    """It is built on flows, so it is a layer above, and is loaded only when a run is sharded."""
+    return importlib.import_module("notebookflow.cluster.sharding")
 
 
 class Flow:
@@ -111,9 +118,17 @@ class Flow:
         """Its stages and edges as plain data, as a run's manifest has them."""
         return {"flow": self.name} | self.topology.describe()
 
-    def run(self) -> Archive:
-        """Run to the end. Inboxes end at once; a live feed is read until it ends or the run is interrupted."""
-        return self._start(self._today()).drain(wait_for_feeds=True)
+    def run(self, cluster: Any = None, partition_by: KeyLike | None = None, shards: int | None = None) -> Archive:
+        """Run to the end. Inboxes end at once; a live feed is read until it ends or the run is interrupted.
+
+        With a Dask client as `cluster`, it is split by the key `partition_by` into `shards`, by default one a worker.
+        """
+        topology = self._today()
+        if cluster is not None or partition_by is not None or shards is not None:
+            return cast(
+                Archive, _sharding().run(self, topology, self._manifest(topology), cluster, partition_by, shards)
+            )
+        return self._start(topology).drain(wait_for_feeds=True)
 
     def start(self) -> Run:
         """A paused run."""
@@ -131,6 +146,8 @@ class Flow:
     def verify(self, archive: ArchiveLike = None) -> Diff:
         """Replay, then diff: does today's code give what the archive has?"""
         topology, original = self._today(), self._archive(archive)
+        if "shards" in original.manifest:
+            return cast(Diff, _sharding().verify(self, self._manifest(topology), original))
         with contextlib.suppress(MissingEffect):
             return self._diff(original, self._replay(topology, original))
         # Again, going past each input that makes an unrecorded call, so that the others are still compared.
@@ -160,11 +177,25 @@ class Flow:
         runner.catch_up = continuing.catch_up
         return Run(self, runner)
 
-    def resume(self, archive: ArchiveLike = None, on_error: OnError | None = None) -> Run:
-        """A paused continuation of a run that was stopped, failed or crashed. It catches up when first used."""
+    def resume(
+        self,
+        archive: ArchiveLike = None,
+        on_error: OnError | None = None,
+        cluster: Any = None,
+        partition_by: KeyLike | None = None,
+    ) -> Run:
+        """A paused continuation of a run that was stopped, failed or crashed. It catches up when first used.
+
+        That of a sharded run can only `finish()`: on `cluster`, or else here. A key function is given again.
+        """
         check_choice("on_error", on_error, None, "stop", "record")
-        topology = self._today()
-        writer = continuing.succeed(topology, self._archive(archive), self._manifest(topology))
+        topology, original = self._today(), self._archive(archive)
+        if "shards" in original.manifest:
+            flow = self.changed(on_error=on_error or self.on_error)
+            return cast(Run, _sharding().resume(flow, topology, original, cluster, partition_by))
+        if cluster is not None or partition_by is not None:
+            raise ResumeError(f"Run {original.path.name} was not sharded. Resume it without cluster= or partition_by=.")
+        writer = continuing.succeed(topology, original, self._manifest(topology))
         runner = Runner(topology, writer, self.max_batch, self.max_rounds, on_error or self.on_error)
         runner.catch_up = continuing.catch_up
         return Run(self, runner)

@@ -9,7 +9,6 @@ from typing import Any
 
 from notebookflow.archive.comparison import ABSENT, WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.diff import CodeChange, Diff, describe
-from notebookflow.archive.losses import events_at
 from notebookflow.archive.summary import plural
 from notebookflow.viz import theme
 from notebookflow.viz.markup import escape
@@ -51,7 +50,7 @@ def _event(diff: Diff, difference: Difference) -> Any:
     if difference.field == WHOLE_EVENT:
         return difference.after if difference.before is None else difference.before
     assert difference.seq is not None
-    return events_at(diff.before.history(), [(difference.stage, difference.seq)])[0]
+    return diff.before.readers()(difference.stage).read(difference.seq, difference.seq + 1).events.decode()[0]
 
 
 def _cells(row: list[Difference], event: dict[str, Any], names: list[str]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diff import Diff
 from notebookflow.archive.manifest import Manifest
-from notebookflow.archive.summary import StageCounts, history_counts, plural
+from notebookflow.archive.summary import StageCounts, plural
 from notebookflow.engine.step import Step
 from notebookflow.events import tagged
 from notebookflow.viz import changes, theme
@@ -31,9 +31,8 @@ _FOLDER = re.compile(r'File "(?:[^"]*[/\\])?(?:\d+\.py|([^"/\\]*))", ')  # A cel
 
 def archive_html(archive: Archive) -> str:
     """The run's status, its graph with counts, what became of each stage's events, and the failure that stopped it."""
-    status, history = archive.status, archive.history()
-    manifest, counts = archive.manifest, history_counts(history)
-    facts = [plural(history.consumed.total(), "source event")]
+    status, manifest, (_, counts) = archive.status, archive.manifest, archive.counts()
+    facts = [plural(archive.events, "source event")]
     facts += [text for key, text in _KINSHIPS.items() if manifest.get(key)]
     title = theme.bold(manifest["flow"]), theme.badge(status, _STATUS_TONES[status]), theme.faint(" · ".join(facts))
     return theme.card(

@@ -1,0 +1,162 @@
+"""A sharded run, opened as one archive. Each shard is an ordinary run in `shards/<n>/`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from notebookflow.archive import effects, layout, losses, unordered
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.comparison import WHOLE_STAGE, Difference
+from notebookflow.archive.guard import reading
+from notebookflow.archive.history import History
+from notebookflow.archive.lineage import check_seq
+from notebookflow.archive.manifest import generation_of
+from notebookflow.archive.merging import Merged
+from notebookflow.archive.reader import StageReader, unknown
+from notebookflow.archive.summary import StageCounts, plural, stage_counts
+from notebookflow.errors import ArchiveError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def shard_folder(run: Path, number: int) -> Path:
+    return run / layout.SHARDS / str(number)
+
+
+def shard_archive(run: Path, number: int) -> Archive | None:
+    """A shard's latest archive, if it has started."""
+    archives = map(Archive, layout.run_paths(shard_folder(run, number) / layout.RUNS))
+    return max(archives, key=lambda archive: generation_of(archive.manifest), default=None)
+
+
+class ShardedArchive(Archive):
+    """What `nf.Archive(path)` gives for a run that was sharded."""
+
+    _merged: Merged | None = None
+
+    @property
+    def shards(self) -> dict[int, Archive]:
+        """By number, the ordinary archive of each shard that has started."""
+        manifest = self.manifest
+        found = {number: shard_archive(self.path, number) for number in range(manifest["shards"]["count"])}
+        if manifest["status"] == "completed" and "replay" not in manifest:
+            for number, archive in found.items():
+                if archive is None or archive.status != "completed":
+                    raise ArchiveError(f"{shard_folder(self.path, number)} is missing its completed run.")
+        return {number: archive for number, archive in found.items() if archive}
+
+    def merged(self) -> Merged:
+        """The commits of every shard so far."""
+        if self._merged is None or self._merged.manifest["status"] != "completed":
+            manifest = self.manifest
+            histories = [shard.snapshot() for shard in self.shards.values()]
+            self._merged = Merged(manifest, histories or [History(self.path, manifest)])
+        return self._merged
+
+    def history(self) -> History:
+        raise ArchiveError(
+            f"Run {self.path.name} is sharded, and this needs a run with one order of inputs. "
+            "Use one of archive.shards, each of which is an ordinary archive."
+        )
+
+    def snapshot(self) -> History:
+        return self.history()
+
+    @property
+    def digest(self) -> str:
+        return sha256(" ".join(shard.digest for shard in self.shards.values()).encode()).hexdigest()
+
+    @property
+    def events(self) -> int:
+        return self.merged().total(lambda history, name: history.consumed[name]).total()
+
+    @reading
+    def check_integrity(self) -> None:
+        for shard in self.shards.values():
+            shard.check_integrity()
+
+    def readers(self) -> Callable[[str], StageReader]:
+        return self.merged().reader
+
+    def counts(self) -> tuple[dict[str, int], list[StageCounts]]:
+        merged = self.merged()
+        counts, rows = merged.counts(), merged.total(lambda history, name: history.journal(name).rows)
+        consumed = merged.total(lambda history, name: history.consumed[name])
+        delivered = merged.total(lambda history, name: history.delivered.get(name, 0))
+        return counts, stage_counts(merged.manifest, counts, rows, consumed, delivered)
+
+    def _failures(self) -> list[losses.Failure]:
+        found: list[losses.Failure] = self._losses(losses.failures)
+        fatal = {(each.stage, each.message): each for each in found if each.fatal}  # An invalid row stops every shard.
+        return [*(each for each in found if not each.fatal), *fatal.values()]
+
+    def _drops(self, stage: str | None) -> list[losses.Drop]:
+        return self._losses(lambda history: losses.drops(history, stage))
+
+    def _losses(self, of: Callable[[History], Sequence[Any]]) -> list[Any]:
+        merged = self.merged()
+        found = [
+            row._replace(seq=merged.seq(row.upstream, part, row.seq), origin=merged.origin(part, row.origin))
+            for part, history in enumerate(merged.histories)
+            for row in of(history)
+            if part == 0 or (row.upstream or row.stage) not in merged.shared
+        ]
+        order = list(merged.manifest["stages"])
+        return sorted(found, key=lambda row: (order.index(row.stage), row.origin or 0))
+
+    def _calls(self) -> list[effects.Call]:
+        merged = self.merged()
+        return [
+            call._replace(origin=-1 if (origin := merged.origin(part, call.origin)) is None else origin)
+            for part, history in enumerate(merged.histories)
+            for call in effects.calls(history.folder, history.manifest)
+        ]
+
+    def _lineage(self, follow: Callable[..., Any], stage: str, seq: int, to: str | None) -> pd.DataFrame:
+        import pandas as pd
+
+        from notebookflow.archive.lineage_frame import lineage_frame
+
+        merged = self.merged()
+        check_seq(stage, seq)
+        (reader := merged.reader(stage)).check_seqs(np.array([seq]))
+        own, _ = reader.split(np.array([seq]))
+        frames = []
+        for part, history in enumerate(merged.histories):
+            for start in own[0 if stage in merged.shared else part]:  # A catalog's row is in every shard.
+                frame = pd.DataFrame(lineage_frame(follow(history, stage, start, to), to))
+                if to is None:
+                    frame["seq"] = [merged.seq(name, part, at) for name, at in zip(frame.stage, frame.seq, strict=True)]
+                else:
+                    frame.index = pd.Index(merged.reader(to).seqs_of(part)[frame.index], name="seq")
+                frames.append(frame)
+        whole = pd.concat(frames)
+        if to is not None:
+            return whole[~whole.index.duplicated()].sort_index()
+        order = {name: place for place, name in enumerate(merged.manifest["stages"])}
+        whole = whole.drop_duplicates(["stage", "seq"])
+        return whole.iloc[np.lexsort((whole.seq, whole.stage.map(order)))].reset_index(drop=True)
+
+
+def differences(before: Archive, after: Archive, stage: str | None, key: list[str], rtol: float) -> list[Difference]:
+    """Between two runs of which at least one is sharded."""
+    old, new = before.manifest["stages"], after.manifest["stages"]
+    if stage is not None and stage not in old | new:
+        raise unknown("This run", "stage", stage, old | new)
+    fields = {name for each in old.values() for schema in each["schemas"] for name in schema["fields"]}
+    if absent := [name for name in key if name not in fields]:
+        raise unknown("This run", "field", absent[0], sorted(fields))
+    read_old, read_new, found = before.readers(), after.readers(), list[Difference]()
+    for name in old | new if stage is None else [stage]:
+        if name in old and name in new:
+            found += unordered.differences(read_old(name), read_new(name), key, rtol)
+        else:
+            size = plural((read_old if name in old else read_new)(name).visible, "event")
+            found.append(Difference(name, None, WHOLE_STAGE, *((size, None) if name in old else (None, size))))
+    return found

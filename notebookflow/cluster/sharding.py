@@ -1,0 +1,151 @@
+"""The client's part of a sharded run: it writes the manifest, submits a task for each shard, and touches no event."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from notebookflow.archive import disk, layout
+from notebookflow.archive.archive import Archive
+from notebookflow.archive.comparison import WHOLE_EVENT, WHOLE_STAGE
+from notebookflow.archive.diff import Diff
+from notebookflow.archive.manifest import Manifest, read_manifest, write_manifest
+from notebookflow.archive.sharded import ShardedArchive, shard_folder
+from notebookflow.archive.writer import claim, now, seal
+from notebookflow.cluster.plan import plan, refusal
+from notebookflow.cluster.shard import STOP, Shard
+from notebookflow.cluster.shipping import pack
+from notebookflow.engine import comparing
+from notebookflow.engine.flow import Flow
+from notebookflow.errors import InvalidInput, ResumeError, WiringError
+from notebookflow.graph.feeds import Feed
+from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.topology import Topology
+from notebookflow.graph.triggers import positive
+
+
+class ShardedRun:
+    """What `flow.resume` gives for a sharded archive. It cannot be stepped or played: `finish()` runs it to the end."""
+
+    def __init__(self, flow: Flow, topology: Topology, cluster: Any, key: Key) -> None:
+        if cluster is not None and not hasattr(cluster, "nthreads"):
+            raise WiringError(f"cluster= takes a dask.distributed.Client, not a {type(cluster).__name__}.")
+        self.flow, self._topology, self._cluster, self._key = flow, topology, cluster, key
+        self.plan = plan(topology, key)
+        for name, source in topology.sources.items():
+            if isinstance(source.feed, Feed) and (cause := source.feed.unavailable()):
+                raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
+        self._packed = b"" if cluster is None else pack(flow, topology, key)
+        self.archive: Archive
+
+    @property
+    def status(self) -> str:
+        return self.archive.status
+
+    def finish(self) -> Archive:
+        """Run each shard that has not completed. If some fail, the others go on, and the first failure is raised."""
+        folder, count = self.archive.path, self.archive.manifest["shards"]["count"]
+        shards = [Shard(folder, number, count, self.plan) for number in range(count)]
+        with _writing(folder):
+            (folder / STOP).unlink(missing_ok=True)
+            if self._cluster is None:
+                for shard in shards:
+                    shard.run(self.flow, self._key)
+            else:
+                self._submit(shards)
+            for name, source in self._topology.sources.items():
+                is_split = source.feed is not None and name not in self.plan.shared
+                if is_split and len({shard.keys_read(name).read_text() for shard in shards}) > 1:
+                    reason = f"{name!r} gave the shards different rows. Write them to a file first, and read that"
+                    raise refusal(self._key, reason)
+        return self.archive
+
+    def _submit(self, shards: list[Shard]) -> None:
+        futures = [self._cluster.submit(shard.run_packed, self._packed, pure=False) for shard in shards]
+        try:
+            errors = [future.exception() for future in futures]
+        except KeyboardInterrupt:
+            (self.archive.path / STOP).touch()
+            self._cluster.cancel(futures)
+            raise
+        for error in filter(None, errors):
+            raise error
+
+
+def run(flow: Flow, topology: Topology, manifest: Manifest, cluster: Any, by: KeyLike | None, count: Any) -> Archive:
+    if cluster is None or by is None:
+        raise WiringError("A sharded run needs both cluster=, a Dask client, and partition_by=, the key to shard by.")
+    sharded = ShardedRun(flow, topology, cluster, key := Key(by))
+    if count is None and not (count := len(cluster.nthreads())):
+        raise WiringError("The cluster has no workers yet. Call client.wait_for_workers(n), or give shards=.")
+    shards = {"count": positive("shards=", count), "key": str(key), "fields": key.fields}
+    shards |= {"shared": sharded.plan.shared, "sources": topology.finite_sources}
+    sharded.archive = _create(flow, manifest | {"shards": shards})
+    return sharded.finish()
+
+
+def resume(flow: Flow, topology: Topology, archive: ShardedArchive, cluster: Any, by: KeyLike | None) -> ShardedRun:
+    manifest = archive.manifest
+    if "replay" in manifest or manifest["status"] == "completed":
+        raise comparing.refusal("the archive is a replay" if "replay" in manifest else "the run completed")
+    if manifest["flow"] != flow.name:
+        raise comparing.refusal(f"the archive is of the flow {manifest['flow']!r}, not {flow.name!r}")
+    shards = manifest["shards"]
+    by = by or shards["fields"]
+    if not by or str(key := Key(by)) != shards["key"]:
+        raise ResumeError(f"The run was sharded by {shards['key']}. Give that as partition_by=.")
+    sharded = ShardedRun(flow, topology, cluster, key)
+    sharded.archive = archive
+    return sharded
+
+
+def verify(flow: Flow, manifest: Manifest, archive: ShardedArchive) -> Diff:
+    """Replay each shard here, into a new sharded archive, and number the differences as the whole has its rows."""
+    before = archive.merged()
+    replay = {"replayed_from": archive.manifest["run_id"], "path": str(archive.path), "upto": None, "origins": 0}
+    replay |= {"deliver": False, "call_effects": False}
+    after = _create(flow, manifest | {"shards": archive.manifest["shards"], "replay": replay})
+    with _writing(after.path):
+        diffs = [
+            flow.changed(journals=shard_folder(after.path, number)).verify(shard)
+            for number, shard in archive.shards.items()
+        ]
+    replayed, found = after.merged(), []
+    for part, diff in enumerate(diffs):
+        for each in diff.differences:
+            if part == 0 or (each.stage not in before.shared and each.field != WHOLE_STAGE):
+                side = replayed if each.field == WHOLE_EVENT and each.before is None else before
+                found.append(each._replace(seq=side.seq(each.stage, part, each.seq)))
+    order = list(archive.manifest["stages"] | manifest["stages"])
+    return Diff(archive, after, sorted(found, key=lambda each: (order.index(each.stage), each.seq or 0)))
+
+
+def _create(flow: Flow, manifest: Manifest) -> ShardedArchive:
+    run_id = layout.new_run_id()
+    folder = layout.runs_folder(flow.journals) / run_id
+    (folder / layout.SHARDS).mkdir(parents=True)
+    own = {"run_id": run_id, "identity": run_id, "status": "running", "started": now()}
+    write_manifest(folder, own | seal({}, {}) | manifest)
+    disk.sync_folder(folder.parent)
+    return ShardedArchive(folder)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """Hold the run's lock, and say in its manifest how it ended."""
+    held, status = claim(folder), "failed"
+    try:
+        manifest = {key: value for key, value in read_manifest(folder).items() if key != "ended"}
+        write_manifest(folder, manifest | {"status": "running"})
+        try:
+            yield
+            status = "completed"
+        except KeyboardInterrupt:
+            status = "cancelled"
+            raise
+        finally:
+            write_manifest(folder, manifest | {"status": status, "ended": now()})
+    finally:
+        held.release()

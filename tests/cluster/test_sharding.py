@@ -1,0 +1,173 @@
+"""Sharded runs on a real cluster give the rows of a local run, whatever happens to a worker."""
+
+import datetime as dt
+import os
+import signal
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pandas as pd
+import pytest
+from pydantic import BaseModel
+
+import notebookflow as nf
+from notebookflow.cluster.partition import key_hashes
+from notebookflow.events.codec import codec_for
+from notebookflow.graph.keys import Key
+from notebookflow.viz.static import archive_html
+
+
+class Sale(BaseModel):
+    account: str
+    shop: int
+    cents: int
+    at: dt.datetime = dt.datetime(2024, 1, 1)
+
+
+class Shop(BaseModel):
+    shop: int
+    city: str
+
+
+SALES = [{"account": f"a{n % 11}", "shop": n % 4, "cents": n} for n in range(200)]
+SHOPS = [{"shop": n, "city": f"c{n}"} for n in (0, 1, 2, 2)]
+STAGES = ("sales", "shops", "checked", "placed", "running")
+
+
+def bank(folder, feed=SALES, check=lambda sale: sale, **options):
+    @nf.transform
+    def checked(sale: Sale) -> Sale | None:
+        return check(sale)
+
+    sales, shops = nf.source("sales", Sale, feed), nf.source("shops", Shop, SHOPS)
+    placed = nf.merge("placed", Sale, catalog=shops, on="shop")
+    running = nf.aggregate("running", placed.emits, key="account", emit=nf.always, total=("cents", "sum"))
+    totals = nf.aggregate("totals", placed.emits, key=["account", "city"], total=("cents", "sum"))
+    return nf.Flow("bank", sales >> checked >> placed >> [running, totals], journals=folder, **options)
+
+
+def assert_same(sharded, local):
+    for stage in STAGES:
+        pd.testing.assert_frame_equal(sharded.frame(stage), local.frame(stage))
+    pd.testing.assert_frame_equal(sharded.summary(), local.summary())
+    assert sharded.diff(local).matches
+    assert local.diff(sharded).matches
+    sharded.check_integrity()
+
+
+def test_it_reads_as_the_local_run_does(dask_client, tmp_path):
+    pd.DataFrame([*SALES[:50], {"account": "a1", "shop": 1, "cents": "x"}, *SALES[50:]]).to_csv(tmp_path / "s.csv")
+    flow = bank(
+        tmp_path, nf.read_csv(tmp_path / "s.csv"), lambda sale: 1 / (sale.cents - 7) and sale, on_error="record"
+    )
+    local, sharded = flow.run(), nf.Archive(flow.run(cluster=dask_client, partition_by="account", shards=3).path)
+    assert [0 < len(shard.frame("sales")) < 200 for shard in sharded.shards.values()] == [True] * 3
+    assert_same(sharded, local)
+    for read in (
+        lambda it: it.frame("running", envelope=True, rows=[9, 2, 77]).drop(columns="_time"),
+        lambda it: it.summary(edges=True),
+        lambda it: it.errors().drop(columns="traceback"),
+        lambda it: it.dropped(),
+        lambda it: it.trace("running", 100),
+        lambda it: it.trace("running", 100, to="sales"),
+        lambda it: it.fate("shops", 1, to="running"),
+        lambda it: it.sql("select seq, total, _line from running order by seq"),
+        lambda it: pd.read_parquet(it.export(tmp_path / it.path.name)["placed"]),
+    ):
+        pd.testing.assert_frame_equal(read(sharded), pd.DataFrame(read(local)), check_index_type=False)
+    assert repr(sharded) == repr(local)
+    assert nf.runs(flow)[["status", "events"]].to_numpy().tolist() == [["completed", 204]] * 2
+    assert flow.verify().matches
+    changed = bank(tmp_path, check=lambda sale: None if sale.cents in (7, 151) else sale).verify(sharded)
+    assert changed.frame()[["stage", "seq", "field"]].to_numpy().tolist() == [["checked", 150, "(event)"]]
+    assert changed.after.diff(local, "checked").frame().seq.tolist() == [150]
+    with pytest.raises(nf.ArchiveError, match="is sharded"):
+        flow.replay(sharded)
+    assert len({sharded.digest, changed.after.digest, sharded.shards[0].digest}) == 3
+    assert "204 source events" in archive_html(sharded)
+    (sharded.path / "shards" / "1").rename(tmp_path / "moved")
+    with pytest.raises(nf.ArchiveError, match="missing its completed run"):
+        sharded.check_integrity()
+
+
+@pytest.mark.parametrize("on_cluster", [True, False])
+def test_a_failed_run_resumes(dask_client, tmp_path, on_cluster):
+    with pytest.raises(nf.HandlerError, match="division by zero"):
+        bank(tmp_path, check=lambda sale: 1 / (sale.cents - 90) and sale).run(dask_client, "account")
+    failed = nf.Archive(nf.runs(tmp_path).path[0])
+    assert (failed.status, failed.errors().fatal.tolist()) == ("failed", [True])
+    cluster = dask_client if on_cluster else None
+    with pytest.raises(nf.ResumeError, match="gained rows"):
+        bank(tmp_path, SALES * 2, lambda sale: 1 / (sale.cents - 90) and sale).resume(failed, "record").finish()
+    sharded = bank(tmp_path / "again")
+    with pytest.raises(nf.InvalidInput):
+        bank(tmp_path / "again", [*SALES[:60], {}]).run(dask_client, "account")
+    assert_same(sharded.resume(cluster=cluster).finish(), sharded.run())
+
+
+def test_a_changed_key_fails_the_run(dask_client, tmp_path):
+    flow = bank(tmp_path, check=lambda sale: sale.model_copy(update={"account": "all"}), on_error="record")
+    with pytest.raises(nf.WiringError, match="'running' was given the key 'all'"):
+        flow.run(cluster=dask_client, partition_by="account")
+    assert nf.runs(flow).status.tolist() == ["failed"]
+
+
+def test_a_feed_that_differs_between_shards_fails_the_run(dask_client, tmp_path):
+    flow = bank(tmp_path, lambda: [{"account": os.urandom(8).hex(), "shop": 0, "cents": 1}])
+    with pytest.raises(nf.WiringError, match="different rows"):
+        flow.run(cluster=dask_client, partition_by="account")
+
+
+def total(**options):
+    return nf.aggregate("total", Sale, total=("cents", "sum"), **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        (lambda sales: sales >> total(), "one state for all"),
+        (lambda sales: sales >> total(key="shop"), "keeps its state by shop"),
+        (lambda sales: sales >> total(key="account", emit=nf.every(5)), "emit=every"),
+        (lambda sales: sales >> total(key="account", window=nf.tumbling("1h", time="at", lateness="1h")), "watermark"),
+        (lambda sales: sales >> nf.to_csv("out", Sale, "out.csv"), "one writer"),
+        (lambda sales: sales >> nf.merge("m", Sale, catalog=sales, on="shop", columns={"cents": "c"}), "sharded too"),
+        (lambda sales: nf.source("inbox", Sale, nf.inbox()), "is live"),
+        (lambda sales: nf.source("shops", Shop, SHOPS), "no such field"),
+        (lambda sales: nf.source("once", Sale, (sale for sale in SALES)), "cannot be sent"),
+    ],
+)
+def test_what_would_differ_is_refused_before_anything_is_written(dask_client, tmp_path, path, reason):
+    flow = nf.Flow("f", path(nf.source("sales", Sale, SALES)), journals=tmp_path / "journals")
+    with pytest.raises(nf.WiringError, match=reason):
+        flow.run(cluster=dask_client, partition_by="account")
+    assert not flow.journals.exists()
+
+
+def test_equal_keys_hash_alike_in_every_process():
+    @dataclass
+    class Row:
+        whole: int
+        real: float
+        exact: Decimal
+
+    events = codec_for(Row).encode([Row(12, 12.0, Decimal("12.00"))])
+    keys = ["whole", "real", "exact", lambda row: row.whole]
+    assert {int(key_hashes(Key(key), events)[0]) for key in keys} == {0x06B9DF6F * 0x9E3779B97F4A7C15 % 2**64}
+
+
+def test_a_killed_workers_shard_goes_on_elsewhere(dask_client, tmp_path):
+    marker, client = tmp_path / "killed", os.getpid()
+
+    def die_once(sale):
+        if sale.cents == 150 and os.getpid() != client and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sale
+
+    flow = bank(tmp_path, check=die_once, max_batch=10)
+    sharded = flow.run(cluster=dask_client, partition_by="account")
+    (resumed,) = [shard for shard in sharded.shards.values() if "resume" in shard.manifest]
+    crashed = nf.Archive(resumed.path.with_name(resumed.manifest["resume"]["resumed_from"]))
+    assert (crashed.status, len(crashed.frame("running")) > 0) == ("crashed", True)
+    assert_same(sharded, flow.run())
+    dask_client.wait_for_workers(2)

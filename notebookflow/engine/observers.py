@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import time
 from typing import Any
 
@@ -40,13 +41,20 @@ class Quiet(Observer):
     shows_console = True
 
 
+def _is_unwatched() -> bool:
+    """nbval runs cells outside the kernel's history, and compares their outputs: a bar would fail it on a slow day."""
+    kernel = getattr(getattr(sys.modules.get("IPython"), "get_ipython", bool)(), "kernel", None)
+    request = kernel.get_parent().get("content", {}) if hasattr(kernel, "get_parent") else {}  # type: ignore[union-attr]
+    return bool(os.environ.get("TQDM_DISABLE")) or request.get("store_history") is False
+
+
 class Progress(Observer):
-    """A bar for a run that takes a while, in a notebook or a terminal. In a pipe or with TQDM_DISABLE it is silent."""
+    """A bar for a run that takes a while, in a notebook or a terminal. In a pipe or under nbval it is silent."""
 
     def __init__(self, name: str, total: int | None, done: int) -> None:
         self._settings: dict[str, Any] = {"desc": name, "total": total, "unit": " events", "unit_scale": True}
         self._done = done
-        self._due = math.inf if os.environ.get("TQDM_DISABLE") else time.monotonic() + PROGRESS_DELAY_SECONDS
+        self._due = math.inf if _is_unwatched() else time.monotonic() + PROGRESS_DELAY_SECONDS
         self._bar: Any = None
 
     def on_step(self, step: Step) -> None:

@@ -55,3 +55,27 @@ def test_tqdm_disable_turns_the_bar_off(monkeypatch, capsys, disable):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     counting_flow([{"value": 1}]).run()
     assert ("counting" in capsys.readouterr().err) == (not disable)
+
+
+def test_a_kernel_shows_the_bar_except_to_nbval():
+    from jupyter_client.manager import start_new_kernel
+
+    cell = """
+import os, notebookflow as nf, dataclasses
+os.environ.pop("TQDM_DISABLE", None)
+nf.engine.observers.PROGRESS_DELAY_SECONDS = -1
+Row = dataclasses.make_dataclass("Row", [("n", int)])
+archive = nf.Flow("shown", nf.source("rows", Row, [{"n": 1}])).run()
+"""
+    manager, client = start_new_kernel()
+    try:
+        for store_history in (True, False):
+            kinds = []
+            client.execute_interactive(
+                cell, store_history=store_history, output_hook=lambda m, kinds=kinds: kinds.append(m["msg_type"])
+            )
+            assert "error" not in kinds
+            assert ("display_data" in kinds) == store_history
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -14,7 +14,7 @@ from benchmarks.harness import Trial, require_agreement, scratch_folder
 from benchmarks.report import AtLeast, Ratio
 from notebookflow.graph.stages import Source
 
-EVENTS = 5_000
+EVENTS = 6_000
 QUICK_EVENTS = 200
 WARM_UP_EVENTS = 40
 ROUNDS = 12_000  # About a millisecond of pure Python for each event.

@@ -63,7 +63,7 @@ class _Unrecorded:
 
     @property
     def is_replaying(self) -> bool:
-        self._refuse("nf.is_replaying()")
+        self._refuse("is_replaying()")
 
     def call(self, effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._refuse(f"the effect {effect.name!r}")

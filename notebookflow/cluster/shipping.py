@@ -11,24 +11,26 @@ import pickle
 import threading
 from typing import Any, get_type_hints
 
-import cloudpickle
-
 from notebookflow.connectors.files import FileFeed
+from notebookflow.engine.errands import CodePacker
 from notebookflow.engine.flow import Flow
 from notebookflow.errors import WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.keys import Key
+from notebookflow.graph.stages import Transform
 from notebookflow.graph.topology import Topology
 
 _FRESH = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition, threading.local)}
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Packer(CodePacker):
     classes: dict[str, type]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Handler):
             return object.__new__, (type(value),), vars(value) | {"globals": self.classes}
+        if isinstance(value, Transform) and value.executor:  # A shard is on a worker already.
+            return object.__new__, (type(value),), vars(value) | {"executor": None}
         if isinstance(value, FileFeed):  # A worker has a working directory of its own.
             return object.__new__, (type(value),), vars(value) | {"path": os.path.abspath(value.path)}
         if type(value) in _FRESH:

@@ -87,16 +87,14 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePacker(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends a notebook's functions by value, as they were written."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.cells: dict[str, Any] = {}  # Source that is in no file, for the lines of a traceback.
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Effect):
-            return _effect_named, (value.name,)
-        if isinstance(value, Handled):  # A handler may call another stage, whose executor must stay here.
-            return _same, (value.handler.function,)
         if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
@@ -104,6 +102,15 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if len(entry) > 1 and entry[1] is None:
                 self.cells[value.co_filename] = entry
             return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Packer(CodePacker):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Effect):
+            return _effect_named, (value.name,)
+        if isinstance(value, Handled):  # A handler may call another stage, whose executor must stay here.
+            return _same, (value.handler.function,)
         return super().reducer_override(value)
 
 

@@ -21,6 +21,7 @@ from notebookflow.archive.reader import Selection, StageReader, unknown
 from notebookflow.archive.summary import EdgeCounts, StageCounts, count_lines, edge_counts, history_counts, plural
 from notebookflow.archive.tables import stage_fields
 from notebookflow.archive.writer import digest
+from notebookflow.events.collector import collector_paused
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -194,7 +195,9 @@ class Archive:
             from notebookflow.archive.sharded import differences
 
             return Diff(self, after, differences(self, after, stage, fields, rtol))
-        return Diff(self, after, list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage)))
+        with collector_paused(True):
+            found = list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage))
+        return Diff(self, after, found)
 
     @reading
     def sql(self, query: str, parameters: Parameters = None, envelope: bool = False) -> pd.DataFrame:

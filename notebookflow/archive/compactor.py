@@ -17,7 +17,7 @@ from notebookflow.archive.packs import packs_of, unpacked
 from notebookflow.errors import ArchiveError
 
 LOOSE_SEGMENTS_MAX = 8  # With fewer than these, and a short log, a lane is not worth the syncs.
-LOOSE_LOG_BYTES_MAX = 1 << 15
+LOOSE_LOG_BYTES_MAX = 1 << 15  # For every four stages, since each adds to every record.
 SEGMENTS_AT_ONCE_MAX = 16  # Their blocks are all indexed in memory.
 
 
@@ -61,9 +61,10 @@ class Compactor:
 
     def tidy(self, long_logs: bool) -> None:
         """Compact, here and now, the lanes that would be slow to open. Nothing may be running in the background."""
+        bytes_max = LOOSE_LOG_BYTES_MAX * max(1, len(self._manifest()["stages"]) // 4)
         for lane in LANES:
             logs = self._loose(lane)
-            if len(logs) >= LOOSE_SEGMENTS_MAX or (long_logs and sum(logs.values()) > LOOSE_LOG_BYTES_MAX):
+            if len(logs) >= LOOSE_SEGMENTS_MAX or (long_logs and sum(logs.values()) > bytes_max):
                 self._compact(lane, hurried=True)
 
     def _loose(self, lane: str) -> dict[int, int]:

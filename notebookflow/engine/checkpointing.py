@@ -18,9 +18,9 @@ from notebookflow.archive.history import History
 from notebookflow.archive.writer import Writer
 from notebookflow.engine.batches import Operator
 from notebookflow.engine.fingerprints import Unreadable
-from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.saving import Form, TooLarge
 from notebookflow.engine.tick import Machine, operator_for
+from notebookflow.events.collector import collector_paused
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.stages import Join, Stateful
 from notebookflow.graph.topology import Topology

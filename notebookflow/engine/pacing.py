@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from notebookflow.events.columnar import COLUMNAR_ROWS_MAX, OBJECT_ROWS_MAX
 
 TICK_SECONDS_MAX = 0.1
@@ -45,16 +41,3 @@ class Pace:
     def reset(self) -> None:
         """Another source begins, and its events may take other paths."""
         self.size = 1
-
-
-@contextmanager
-def collector_paused(pause: bool) -> Iterator[None]:
-    """A batch of young events makes the cyclic collector run again and again, and find nothing."""
-    pause = pause and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pause:
-            gc.enable()

@@ -24,7 +24,7 @@ from notebookflow.engine.comparing import first_mismatch, refusal
 from notebookflow.engine.feeding import End
 from notebookflow.engine.ledger import Ledger
 from notebookflow.engine.matching import Matcher
-from notebookflow.engine.pacing import Pace, collector_paused
+from notebookflow.engine.pacing import Pace
 from notebookflow.engine.recall import Recall
 from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.script import Script
@@ -34,6 +34,7 @@ from notebookflow.engine.tick import Machine, operator_for
 from notebookflow.engine.timers import Firing
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
+from notebookflow.events.collector import collector_paused
 from notebookflow.graph.stages import Join, Stateful
 from notebookflow.graph.topology import Topology
 

@@ -28,7 +28,7 @@ from notebookflow.engine.guarding import call_at, guarded, guards_reading
 from notebookflow.engine.ledger import Halted, Ledger
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
-from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, collector_paused, default_batch
+from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, default_batch
 from notebookflow.engine.recording import Recording, check_balance
 from notebookflow.engine.requests import stamp
 from notebookflow.engine.schedule import Schedule
@@ -40,6 +40,7 @@ from notebookflow.engine.timers import Firing, Timers
 from notebookflow.engine.waiting import Waits
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
+from notebookflow.events.collector import collector_paused
 from notebookflow.graph.middleware import WAITER, Interrupted, through
 from notebookflow.graph.stages import OnError, Sink
 from notebookflow.graph.topology import Topology

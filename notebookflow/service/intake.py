@@ -13,7 +13,6 @@ from typing import Any
 from starlette.datastructures import Headers as TextHeaders
 from starlette.types import Receive
 
-from notebookflow.engine.pacing import collector_paused
 from notebookflow.engine.requests import Request
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
@@ -26,6 +25,7 @@ from notebookflow.errors import (
     RateLimited,
     TryLater,
 )
+from notebookflow.events.collector import collector_paused
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.middleware import Call, through_async
 from notebookflow.service import bodies

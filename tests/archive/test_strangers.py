@@ -105,7 +105,8 @@ def confined(folder, original, out):
     assert seen
     for event, target in seen:
         assert event.startswith(("open", "os.", "shutil.")) and event not in ("os.system", "os.exec", "os.posix_spawn")
-        if isinstance(target, str | Path):
+        # To place a traceback's carets, Python 3.13 parses pieces of source, and looks for their file by this name.
+        if isinstance(target, str | Path) and target != "<unknown>":
             path = Path(target).resolve()
             temporary = Path(tempfile.gettempdir()).resolve()  # A query may spill into a folder of its own there.
             is_spill = path == temporary or (path.name.startswith("tmp") and path.parent in (temporary, Path.cwd()))

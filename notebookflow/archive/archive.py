@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from notebookflow.archive import checkpoints, effects, lineage, lock, losses
 from notebookflow.archive.comparison import Comparison
 from notebookflow.archive.diff import Diff
+from notebookflow.archive.effects import Call
 from notebookflow.archive.export import export
 from notebookflow.archive.guard import BadArgument, reading
 from notebookflow.archive.history import History
@@ -240,7 +241,7 @@ class Archive:
     def _drops(self, stage: str | None) -> list[losses.Drop]:
         return losses.drops(self.history(), stage)
 
-    def _calls(self) -> list[effects.Call]:
+    def _calls(self) -> list[Call]:
         return list(effects.calls(self.path, self._manifest))
 
     def _lineage(self, follow: Callable[..., lineage.Walk], stage: str, seq: int, to: str | None) -> pd.DataFrame:

@@ -17,7 +17,7 @@ from notebookflow.archive import disk
 from notebookflow.archive.commitlog import damaged
 from notebookflow.archive.compression import compress_block
 from notebookflow.archive.history import History
-from notebookflow.archive.journal import Journal, Maps, Part, checksum
+from notebookflow.archive.journal import Journal, Part, checksum
 from notebookflow.archive.layout import EFFECTS, journal_file, log_file, read_bytes
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.packs import Pack, packs_of, summary_bytes, unpacked
@@ -160,11 +160,10 @@ class Compaction:
         batches: list[pa.RecordBatch] = []
         size = origins = 0
         for part in parts:
-            maps: Maps = {}
             for block in part.blocks:
                 if self._is_abandoned():
                     raise Abandoned
-                batch = journal.stored(part, block, maps)
+                batch = journal.stored(part, block)  # Not mapped: every page read would stay resident.
                 more = batch.get_total_buffer_size()
                 if batches and size + more > BLOCK_BYTES:
                     yield pa.concat_batches(batches), origins

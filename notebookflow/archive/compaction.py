@@ -22,11 +22,15 @@ from notebookflow.archive.layout import EFFECTS, journal_file, log_file, read_by
 from notebookflow.archive.manifest import Manifest
 from notebookflow.archive.packs import Pack, packs_of, summary_bytes, unpacked
 
-BLOCK_BYTES = 1 << 20  # Of a merged block, before compression. Reading one row costs a whole block.
+BLOCK_BYTES = 1 << 18  # Of a merged block, before compression. Reading one row costs a whole block.
 LARGE_BLOCK_BYTES_MIN = 1 << 14  # From here on, a block's framing is lost in its rows.
 LARGE_FILE_BYTES_MIN = 1 << 18  # A hurried compaction does not compress such a file of large blocks.
 FULL_FILE_BYTES_MIN = 1 << 22  # A compacted file of this size is merged no further.
 LIGHT_PACK_BYTES_MAX = 1 << 18  # A pack this light joins the next one, however light that is.
+
+
+# Arrow's default allocator would keep tens of megabytes for this thread alone.
+_POOL = pa.system_memory_pool()
 
 
 class Abandoned(Exception):
@@ -166,12 +170,12 @@ class Compaction:
                 batch = journal.stored(part, block)  # Not mapped: every page read would stay resident.
                 more = batch.get_total_buffer_size()
                 if batches and size + more > BLOCK_BYTES:
-                    yield pa.concat_batches(batches), origins
+                    yield pa.concat_batches(batches, _POOL), origins
                     batches, size = [], 0
                 batches.append(batch)
                 size, origins = size + more, block.origins
         if batches:
-            yield pa.concat_batches(batches), origins
+            yield pa.concat_batches(batches, _POOL), origins
 
 
 def _joins(earlier: int, later: int) -> bool:

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from notebookflow.archive.archive import Archive
-from notebookflow.engine.effects import idempotency_key, note, now, random, uuid
+from notebookflow.engine.effects.asking import idempotency_key, note, now, random, uuid
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.run import Run
@@ -44,7 +44,7 @@ from notebookflow.version import __version__
 
 if TYPE_CHECKING:
     from notebookflow import ai as ai
-    from notebookflow.archive.diff import Diff
+    from notebookflow.archive.diffs.diff import Diff
     from notebookflow.archive.runs import runs
     from notebookflow.cli.script import main
     from notebookflow.connectors.csv_feed import read_csv
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that importing the package loads no pandas, widget or server module.
 _LAZY = {
-    "Diff": "archive.diff",
+    "Diff": "archive.diffs.diff",
     "Server": "service.server",
     "asgi": "service.app",
     "dashboard": "viz.dashboard",

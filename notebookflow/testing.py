@@ -17,8 +17,8 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from notebookflow.engine.feeding import End, Fault, Feeder, Piece
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.inputs.feeding import End, Fault, Feeder, Piece
 from notebookflow.errors import FlowError
 from notebookflow.events.codec import Events
 from notebookflow.events.validation import validator_for

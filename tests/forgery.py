@@ -5,9 +5,9 @@ import json
 
 import pyarrow as pa
 
-from notebookflow.archive import commitlog, layout
-from notebookflow.archive.journal import checksum
-from notebookflow.archive.manifest import read_manifest, write_manifest
+from notebookflow.archive.storage import commitlog, layout
+from notebookflow.archive.storage.journal import checksum
+from notebookflow.archive.storage.manifest import read_manifest, write_manifest
 
 ODD = [None, True, -1, 0, 1, 3, 999_999, 2**40, 2**61, 2**70, 1.5, float("nan"), "", "x", "../x", "\0", "\ud800"]
 ODD += ["x" * 300, "entries", "posted", "sink", "source", "join", "end", "timer", "int", [], [[]], ["x"], {}, {"x": {}}]

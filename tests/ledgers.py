@@ -12,7 +12,7 @@ from unittest import mock
 from zoneinfo import ZoneInfo
 
 import notebookflow as nf
-from notebookflow.archive import compactor
+from notebookflow.archive.storage import compactor
 
 KEPT = Path(__file__).parent / "archive" / "format_1"
 

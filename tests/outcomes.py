@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import notebookflow as nf
-from notebookflow.archive import journal, layout
+from notebookflow.archive.storage import journal, layout
 from notebookflow.events.codec import Codec
 
 

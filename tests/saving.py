@@ -8,7 +8,7 @@ import sys
 from counting import Number, numbers
 
 import notebookflow as nf
-from notebookflow.archive import disk
+from notebookflow.archive.storage import disk
 
 COUNT = 700
 FORMATS = ("csv", "jsonl", "parquet")

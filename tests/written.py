@@ -3,8 +3,8 @@
 import pyarrow as pa
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.journal import to_batch
-from notebookflow.archive.writer import Writer
+from notebookflow.archive.storage.journal import to_batch
+from notebookflow.archive.storage.writer import Writer
 from notebookflow.events.codec import codec_for
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 
 from notebookflow.ai.endpoint import Completion, Endpoint, InvalidReply, ModelUnavailable, quoted
 from notebookflow.ai.replies import ReplyType, reply_type
-from notebookflow.engine.effects import note
+from notebookflow.engine.effects.asking import note
 from notebookflow.errors import InvalidInput, WiringError
 from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.effects import effect

@@ -9,25 +9,34 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from notebookflow.archive import checkpoints, effects, lineage, lock, losses
-from notebookflow.archive.comparison import Comparison
-from notebookflow.archive.diff import Diff
-from notebookflow.archive.effects import Call
-from notebookflow.archive.export import export
-from notebookflow.archive.guard import BadArgument, reading
-from notebookflow.archive.history import History
-from notebookflow.archive.layout import SHARDS
-from notebookflow.archive.manifest import Manifest, read_manifest
-from notebookflow.archive.reader import Selection, StageReader, unknown
-from notebookflow.archive.summary import EdgeCounts, StageCounts, count_lines, edge_counts, history_counts, plural
-from notebookflow.archive.tables import stage_fields
-from notebookflow.archive.writer import digest
+from notebookflow.archive.diffs.comparison import Comparison
+from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.exports.export import export
+from notebookflow.archive.reading import losses
+from notebookflow.archive.reading.guard import BadArgument, reading
+from notebookflow.archive.reading.reader import Selection, StageReader, unknown
+from notebookflow.archive.reading.summary import (
+    EdgeCounts,
+    StageCounts,
+    count_lines,
+    edge_counts,
+    history_counts,
+    plural,
+)
+from notebookflow.archive.reading.tables import stage_fields
+from notebookflow.archive.storage import checkpoints, effects, lock
+from notebookflow.archive.storage.effects import Call
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.layout import SHARDS
+from notebookflow.archive.storage.manifest import Manifest, read_manifest
+from notebookflow.archive.storage.writer import digest
+from notebookflow.archive.tracing import lineage
 from notebookflow.events.collector import collector_paused
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from notebookflow.archive.sql import Parameters
+    from notebookflow.archive.exports.sql import Parameters
 
 
 class Archive:
@@ -109,7 +118,7 @@ class Archive:
         `rows` is a slice, a range or a list of seqs, and only the blocks that hold them are read. `envelope` adds
         `_origin`, `_parent`, `_parent_stage`, `_type`, `_time`, `_replayed`, `_actor`, `_intent` and `_metadata`.
         """
-        from notebookflow.archive.frames import stage_frame
+        from notebookflow.archive.reading.frames import stage_frame
 
         with self._reading:
             return stage_frame(*stage_fields(self.readers()(stage), envelope, columns, rows))
@@ -117,7 +126,7 @@ class Archive:
     @reading
     def summary(self, edges: bool = False) -> pd.DataFrame:
         """Counts for each stage, or with `edges` for each edge, and a column for each reason that dropped events."""
-        from notebookflow.archive.frames import counts_frame
+        from notebookflow.archive.reading.frames import counts_frame
 
         with self._reading:
             counters, stages = self.counts()
@@ -128,7 +137,7 @@ class Archive:
     @reading
     def errors(self) -> pd.DataFrame:
         """Every failure that was recorded, and then the one that stopped the run, which is marked `fatal`."""
-        from notebookflow.archive.frames import records_frame
+        from notebookflow.archive.reading.frames import records_frame
 
         with self._reading:
             return records_frame(losses.Failure, self._failures())
@@ -136,7 +145,7 @@ class Archive:
     @reading
     def effects(self, stage: str | None = None) -> pd.DataFrame:
         """Every call of an effect, by origin: arguments, result or error, attempts, seconds, and if it was reused."""
-        from notebookflow.archive.frames import records_frame
+        from notebookflow.archive.reading.frames import records_frame
 
         manifest = self.manifest
         order = {name: place for place, name in enumerate(manifest["stages"])}
@@ -148,7 +157,7 @@ class Archive:
     @reading
     def dropped(self, stage: str | None = None) -> pd.DataFrame:
         """Every event that a stage dropped, with the `reason`. It is row `seq` of the stage `upstream`."""
-        from notebookflow.archive.frames import records_frame
+        from notebookflow.archive.reading.frames import records_frame
 
         with self._reading:
             return records_frame(losses.Drop, self._drops(stage))
@@ -206,7 +215,7 @@ class Archive:
 
         An envelope column is there if the query names it, and all are with `envelope`. `parameters` fill each `?`.
         """
-        from notebookflow.archive import sql
+        from notebookflow.archive.exports import sql
 
         with self._reading:
             return sql.query(list(self._manifest["stages"]), self.readers(), query, parameters, envelope)
@@ -245,7 +254,7 @@ class Archive:
         return list(effects.calls(self.path, self._manifest))
 
     def _lineage(self, follow: Callable[..., lineage.Walk], stage: str, seq: int, to: str | None) -> pd.DataFrame:
-        from notebookflow.archive.lineage_frame import lineage_frame
+        from notebookflow.archive.tracing.lineage_frame import lineage_frame
 
         return lineage_frame(follow(self.history(), stage, seq, to), to)
 

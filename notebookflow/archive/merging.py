@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.envelope import NONE, causes, origins_of
-from notebookflow.archive.fields import Field, stored_field
-from notebookflow.archive.history import History
-from notebookflow.archive.manifest import Manifest
-from notebookflow.archive.reader import Rows, Selection, StageReader, input_edges, stored_numbers
+from notebookflow.archive.reading.envelope import NONE, causes, origins_of
+from notebookflow.archive.reading.fields import Field, stored_field
+from notebookflow.archive.reading.reader import Rows, Selection, StageReader, input_edges, stored_numbers
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.events.codec import Events, Indices
 
 ROW = "_row"  # In a shard's source journal: the event's place in the whole source.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.layout import MANIFEST, RUNS, run_paths
+from notebookflow.archive.storage.layout import MANIFEST, RUNS, run_paths
 from notebookflow.errors import ArchiveError
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def runs(folder_or_flow: HasJournals | str | os.PathLike[str] = "journals") -> p
     `kind` is run, replay, resume or fork; `parent` is the run that it came from, and `successor` the one that resumed
     it. `nf.Archive(path)` opens a row.
     """
-    from notebookflow.archive.frames import records_frame
+    from notebookflow.archive.reading.frames import records_frame
 
     return records_frame(Listing, listings(folder_or_flow))
 

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from notebookflow.archive import effects, layout, losses, unordered
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.comparison import WHOLE_STAGE, Difference
-from notebookflow.archive.guard import reading
-from notebookflow.archive.history import History
-from notebookflow.archive.lineage import check_seq
-from notebookflow.archive.manifest import generation_of
+from notebookflow.archive.diffs import unordered
+from notebookflow.archive.diffs.comparison import WHOLE_STAGE, Difference
 from notebookflow.archive.merging import Merged
-from notebookflow.archive.reader import StageReader, unknown
-from notebookflow.archive.summary import StageCounts, plural, stage_counts
+from notebookflow.archive.reading import losses
+from notebookflow.archive.reading.guard import reading
+from notebookflow.archive.reading.reader import StageReader, unknown
+from notebookflow.archive.reading.summary import StageCounts, plural, stage_counts
+from notebookflow.archive.storage import effects, layout
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.manifest import generation_of
+from notebookflow.archive.tracing.lineage import check_seq
 from notebookflow.errors import ArchiveError
 
 if TYPE_CHECKING:
@@ -121,7 +123,7 @@ class ShardedArchive(Archive):
     def _lineage(self, follow: Callable[..., Any], stage: str, seq: int, to: str | None) -> pd.DataFrame:
         import pandas as pd
 
-        from notebookflow.archive.lineage_frame import lineage_frame
+        from notebookflow.archive.tracing.lineage_frame import lineage_frame
 
         merged = self.merged()
         check_seq(stage, seq)

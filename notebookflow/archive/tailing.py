@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.history import History
-from notebookflow.archive.layout import COMMITS, MANIFEST, RUNS, log_file
-from notebookflow.archive.manifest import read_manifest
-from notebookflow.archive.reader import unknown
+from notebookflow.archive.reading.reader import unknown
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.layout import COMMITS, MANIFEST, RUNS, log_file
+from notebookflow.archive.storage.manifest import read_manifest
 from notebookflow.errors import FlowError
 
 LISTING_SECONDS = 0.1  # Between two looks for a run that has begun.

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from notebookflow.archive import pruning
-from notebookflow.archive import repair as repairing
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diff import describe
-from notebookflow.archive.layout import MANIFEST
+from notebookflow.archive.diffs.diff import describe
 from notebookflow.archive.runs import listings
+from notebookflow.archive.storage.layout import MANIFEST
+from notebookflow.archive.upkeep import pruning
+from notebookflow.archive.upkeep import repair as repairing
 from notebookflow.cli.terminal import Code, complain, plain_app, say, say_table
 from notebookflow.errors import ArchiveError, FlowError
 from notebookflow.graph.durations import microseconds

@@ -13,7 +13,7 @@ from uuid import UUID
 
 import numpy as np
 
-from notebookflow.archive.fields import fields_of
+from notebookflow.archive.reading.fields import fields_of
 from notebookflow.errors import WiringError
 from notebookflow.events.codec import Events
 from notebookflow.graph.keys import Key

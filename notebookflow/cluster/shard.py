@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from notebookflow.archive import disk, layout
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.sharded import shard_archive, shard_folder
+from notebookflow.archive.storage import disk, layout
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.cluster.plan import Plan, refusal
 from notebookflow.cluster.shard_feed import ShardFeed
 from notebookflow.cluster.shipping import unpack
-from notebookflow.engine import comparing
 from notebookflow.engine.batches import OWN, Inputs
-from notebookflow.engine.feeding import End, Fault, Feeder
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.inputs.feeding import End, Fault, Feeder
 from notebookflow.engine.observers import Quiet
+from notebookflow.engine.recovery import comparing
 from notebookflow.engine.run import Run
 from notebookflow.errors import ArchiveError
 from notebookflow.events.validation import validator_for

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.filenames import FILE
 from notebookflow.archive.merging import ROW
+from notebookflow.archive.storage.filenames import FILE
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.engine.batches import OWN, Failure
-from notebookflow.engine.feeding import End, Fault, Feeder
+from notebookflow.engine.inputs.feeding import End, Fault, Feeder
 from notebookflow.errors import InvalidInput
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
 from notebookflow.graph.iterables import Chunks

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from notebookflow.archive import disk, layout
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.comparison import WHOLE_EVENT, WHOLE_STAGE
-from notebookflow.archive.diff import Diff
-from notebookflow.archive.manifest import Manifest, read_manifest, write_manifest
+from notebookflow.archive.diffs.comparison import WHOLE_EVENT, WHOLE_STAGE
+from notebookflow.archive.diffs.diff import Diff
 from notebookflow.archive.sharded import ShardedArchive, shard_folder
-from notebookflow.archive.writer import claim, now, seal
+from notebookflow.archive.storage import disk, layout
+from notebookflow.archive.storage.manifest import Manifest, read_manifest, write_manifest
+from notebookflow.archive.storage.writer import claim, now, seal
 from notebookflow.cluster.plan import plan, refusal
 from notebookflow.cluster.shard import STOP, Shard
 from notebookflow.cluster.shipping import pack
-from notebookflow.engine import comparing
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.recovery import comparing
 from notebookflow.errors import InvalidInput, ResumeError, WiringError
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key, KeyLike

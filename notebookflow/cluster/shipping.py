@@ -12,8 +12,8 @@ import threading
 from typing import Any, get_type_hints
 
 from notebookflow.connectors.files import FileFeed
-from notebookflow.engine.errands import CodePacker
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.operators.errands import CodePacker
 from notebookflow.errors import WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.keys import Key

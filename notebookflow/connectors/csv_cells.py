@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from notebookflow.archive.fields import required
+from notebookflow.archive.reading.fields import required
 from notebookflow.connectors import csv_spellings as spellings
 from notebookflow.connectors.csv_header import Header, Target
 from notebookflow.connectors.csv_records import Block, blank_rows

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pydantic import AliasChoices
 
-from notebookflow.archive.fields import required
+from notebookflow.archive.reading.fields import required
 from notebookflow.connectors.csv_records import LINE_END, QUOTED, Dialect, count_lines
 from notebookflow.errors import InvalidInput
 from notebookflow.events.schema import Schema, alternatives, describe, field_annotations

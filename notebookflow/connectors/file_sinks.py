@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from notebookflow.archive import writers
-from notebookflow.archive.export import BATCH_ROWS_MAX
-from notebookflow.archive.fields import fields_of, object_field
-from notebookflow.archive.journal import payload
+from notebookflow.archive.exports import writers
+from notebookflow.archive.exports.export import BATCH_ROWS_MAX
+from notebookflow.archive.reading.fields import fields_of, object_field
+from notebookflow.archive.storage.journal import payload
 from notebookflow.connectors.outputs import LineFile, OutputFile, WholeFile
 from notebookflow.errors import WiringError
 from notebookflow.events.codec import Codec, Events, concat

@@ -23,8 +23,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.filenames import LINE, STORED
-from notebookflow.engine.comparing import refusal
+from notebookflow.archive.storage.filenames import LINE, STORED
+from notebookflow.engine.recovery.comparing import refusal
 from notebookflow.errors import InvalidInput, Problem, WiringError
 from notebookflow.events.codec import Indices
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected

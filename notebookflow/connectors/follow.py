@@ -12,14 +12,14 @@ import threading
 import time
 from pathlib import Path
 
-from notebookflow.archive.history import History
-from notebookflow.archive.journal import Cursor, payload
-from notebookflow.archive.layout import MANIFEST, RUNS, escape
-from notebookflow.archive.leases import Holder, Lease
-from notebookflow.archive.manifest import read_manifest
 from notebookflow.archive.runs import HasJournals
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.journal import Cursor, payload
+from notebookflow.archive.storage.layout import MANIFEST, RUNS, escape
+from notebookflow.archive.storage.leases import Holder, Lease
+from notebookflow.archive.storage.manifest import read_manifest
+from notebookflow.archive.storage.versions import present_version
 from notebookflow.archive.tailing import Tail
-from notebookflow.archive.versions import present_version
 from notebookflow.errors import ArchiveError, WiringError
 from notebookflow.events.codec import Codec, Events, concat
 from notebookflow.events.schema import first_difference

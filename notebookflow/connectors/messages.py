@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from notebookflow.archive import writers
-from notebookflow.archive.fields import fields_of
+from notebookflow.archive.exports import writers
+from notebookflow.archive.reading.fields import fields_of
 from notebookflow.events.codec import Events
 from notebookflow.events.columnar import row_runs
 from notebookflow.events.validation import Validator

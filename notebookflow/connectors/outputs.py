@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from notebookflow.archive import disk
+from notebookflow.archive.storage import disk
 from notebookflow.errors import OutputExists
 from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.sinks import Destination, Outlet, SinkContext

@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from notebookflow.archive.fields import Field
-from notebookflow.archive.journal import payload
+from notebookflow.archive.reading.fields import Field
+from notebookflow.archive.storage.journal import payload
 from notebookflow.connectors.file_sinks import fixed_columns
 from notebookflow.connectors.sql_database import Database, DatabaseFailed
 from notebookflow.connectors.sql_values import ColumnType, column_type, converter

@@ -11,8 +11,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from notebookflow.archive.fields import required
-from notebookflow.archive.writers import json_text
+from notebookflow.archive.exports.writers import json_text
+from notebookflow.archive.reading.fields import required
 from notebookflow.events.schema import INT64, SCALARS, Schema
 
 ColumnType = sa.types.TypeEngine[Any]

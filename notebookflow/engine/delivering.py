@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from notebookflow.archive.cursors import STRIDE
-from notebookflow.archive.history import History
-from notebookflow.archive.journal import payload
-from notebookflow.archive.layout import ERRORS, side
-from notebookflow.archive.versions import versions
-from notebookflow.archive.writer import Writer
+from notebookflow.archive.storage.cursors import STRIDE
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.journal import payload
+from notebookflow.archive.storage.layout import ERRORS, side
+from notebookflow.archive.storage.versions import versions
+from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine.batches import EDGE, ORIGIN, SEQ, Failure, Refs, failure_at
 from notebookflow.engine.guarding import call_at
-from notebookflow.engine.upgrading import as_today
+from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.middleware import Middleware, through

@@ -15,19 +15,19 @@ import pyarrow as pa
 import pydantic
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.comparison import UNRECORDED_CALL, Comparison, Difference
-from notebookflow.archive.diff import Diff
-from notebookflow.archive.layout import default_journals
-from notebookflow.archive.manifest import Manifest
-from notebookflow.archive.writer import Writer
-from notebookflow.engine import continuing
+from notebookflow.archive.diffs.comparison import UNRECORDED_CALL, Comparison, Difference
+from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.storage.layout import default_journals
+from notebookflow.archive.storage.manifest import Manifest
+from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine.guarding import with_middleware
+from notebookflow.engine.inputs.script import consumed_before, origins_upto
 from notebookflow.engine.observers import Quiet
-from notebookflow.engine.refolding import keeping_state, refold
+from notebookflow.engine.recovery import continuing
+from notebookflow.engine.recovery.refolding import keeping_state, refold
+from notebookflow.engine.recovery.upgrading import as_today, for_verifying, upgrades_by_type
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
-from notebookflow.engine.script import consumed_before, origins_upto
-from notebookflow.engine.upgrading import as_today, for_verifying, upgrades_by_type
 from notebookflow.errors import InvalidInput, MissingEffect, ResumeError, WiringError
 from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph import wiring

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.journal import to_batch
-from notebookflow.archive.layout import DROPPED, ERRORS, FOLDED, REASONS, count_key, side
+from notebookflow.archive.storage.journal import to_batch
+from notebookflow.archive.storage.layout import DROPPED, ERRORS, FOLDED, REASONS, count_key, side
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Failure, Outcome, Refs, stack, with_link
 from notebookflow.engine.failures import details
 from notebookflow.errors import FlowError

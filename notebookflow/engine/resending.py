@@ -5,9 +5,9 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import TYPE_CHECKING
 
-from notebookflow.archive.history import EVENTS
-from notebookflow.archive.journal import payload
-from notebookflow.engine.upgrading import as_today
+from notebookflow.archive.storage.history import EVENTS
+from notebookflow.archive.storage.journal import payload
+from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.errors import InvalidInput
 from notebookflow.graph.feeds import Inbox
 

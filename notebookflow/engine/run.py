@@ -13,14 +13,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.layout import REASONS
-from notebookflow.engine.feeding import Piece
+from notebookflow.archive.storage.layout import REASONS
 from notebookflow.engine.guarding import Standing, standings
+from notebookflow.engine.inputs.feeding import Piece
+from notebookflow.engine.inputs.requests import sender
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
 from notebookflow.engine.pacing import GATHER_SECONDS, GATHERED_EVENTS
-from notebookflow.engine.refolding import keeping_state, refold
-from notebookflow.engine.requests import sender
+from notebookflow.engine.recovery.refolding import keeping_state, refold
 from notebookflow.engine.resending import resend
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named

@@ -13,30 +13,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.history import END, EVENTS, TIMER
-from notebookflow.archive.journal import to_batch
-from notebookflow.archive.layout import ADMISSIONS, count_key
-from notebookflow.archive.writer import Writer
+from notebookflow.archive.storage.history import END, EVENTS, TIMER
+from notebookflow.archive.storage.journal import to_batch
+from notebookflow.archive.storage.layout import ADMISSIONS, count_key
+from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine import failures
-from notebookflow.engine.admission import Admissions
-from notebookflow.engine.backpressure import Backpressure
 from notebookflow.engine.batches import ORIGIN, SEQ, Failure, Refs
-from notebookflow.engine.checkpointing import Checkpointer
 from notebookflow.engine.delivering import BatchDeliverer, Deliverer, Outage
-from notebookflow.engine.feeding import End, Fault, Piece
+from notebookflow.engine.effects.ledger import Halted, Ledger
+from notebookflow.engine.effects.sites import Site, here
 from notebookflow.engine.guarding import call_at, guarded, guards_reading
-from notebookflow.engine.ledger import Halted, Ledger
+from notebookflow.engine.inputs.admission import Admissions
+from notebookflow.engine.inputs.backpressure import Backpressure
+from notebookflow.engine.inputs.feeding import End, Fault, Piece
+from notebookflow.engine.inputs.requests import stamp
+from notebookflow.engine.inputs.schedule import Schedule
+from notebookflow.engine.inputs.timers import Firing, Timers
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
+from notebookflow.engine.operators.slots import lineage_of
 from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, default_batch
 from notebookflow.engine.recording import Recording, check_balance
-from notebookflow.engine.requests import stamp
-from notebookflow.engine.schedule import Schedule
-from notebookflow.engine.sites import Site, here
-from notebookflow.engine.slots import lineage_of
+from notebookflow.engine.recovery.checkpointing import Checkpointer
 from notebookflow.engine.step import Step
 from notebookflow.engine.tick import Machine, Tick
-from notebookflow.engine.timers import Firing, Timers
 from notebookflow.engine.waiting import Waits
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events

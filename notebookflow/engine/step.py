@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from notebookflow.archive.layout import REASONS
+from notebookflow.archive.storage.layout import REASONS
 from notebookflow.events.codec import Events
 from notebookflow.graph.topology import Topology
 

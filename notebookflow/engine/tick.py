@@ -15,18 +15,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from notebookflow.engine.aggregating import Aggregating
 from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
-from notebookflow.engine.folding import Folding
+from notebookflow.engine.effects.ledger import Ledger
+from notebookflow.engine.effects.sites import Site
 from notebookflow.engine.guarding import gated, guarded
-from notebookflow.engine.joining import Joining
-from notebookflow.engine.ledger import Ledger
-from notebookflow.engine.merging import Merging
-from notebookflow.engine.sessions import Sessions
-from notebookflow.engine.sites import Site
-from notebookflow.engine.stateless import Collecting, Mapping, Placeholder
-from notebookflow.engine.timers import periods
-from notebookflow.engine.windowing import Windowing
+from notebookflow.engine.inputs.timers import periods
+from notebookflow.engine.operators.aggregating import Aggregating
+from notebookflow.engine.operators.folding import Folding
+from notebookflow.engine.operators.joining import Joining
+from notebookflow.engine.operators.merging import Merging
+from notebookflow.engine.operators.stateless import Collecting, Mapping, Placeholder
+from notebookflow.engine.windows.sessions import Sessions
+from notebookflow.engine.windows.windowing import Windowing
 from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.merges import Merge
@@ -77,12 +77,12 @@ def _operator_for(topology: Topology, name: str) -> Operator:
     if isinstance(stage, Transform | Join) and not isinstance(stage, Merge):
         stage = guarded(stage, topology.middleware.get(name, ()))
     if isinstance(stage, Vectorized):
-        from notebookflow.engine.vectorizing import Vectorizing  # It loads pandas.
+        from notebookflow.engine.operators.vectorizing import Vectorizing  # It loads pandas.
 
         return Vectorizing(stage, codec)
     taken = dict.fromkeys(cls for edge in topology.inputs[name] for cls in edge.classes)
     if isinstance(stage, Transform) and stage.executor is not None:
-        from notebookflow.engine.spreading import Spreading  # It loads cloudpickle.
+        from notebookflow.engine.operators.spreading import Spreading  # It loads cloudpickle.
 
         return Spreading(stage, codec_for(*taken), codec)
     if isinstance(stage, Transform):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from notebookflow.engine.sites import here
+from notebookflow.engine.effects.sites import here
 from notebookflow.graph.middleware import WAITER, Interrupted, Middleware
 
 

@@ -7,8 +7,8 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 
-from notebookflow.engine.admission import Admissions
-from notebookflow.engine.requests import Request
+from notebookflow.engine.inputs.admission import Admissions
+from notebookflow.engine.inputs.requests import Request
 from notebookflow.engine.runner import log
 from notebookflow.service.answers import unavailable
 

@@ -13,7 +13,7 @@ from typing import Any
 from starlette.datastructures import Headers as TextHeaders
 from starlette.types import Receive
 
-from notebookflow.engine.requests import Request
+from notebookflow.engine.inputs.requests import Request
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
 from notebookflow.errors import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from notebookflow.archive.summary import StageCounts, stage_counts
+from notebookflow.archive.reading.summary import StageCounts, stage_counts
 from notebookflow.engine.run import Run
 
 

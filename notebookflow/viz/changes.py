@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 from itertools import groupby, islice, zip_longest
 from typing import Any
 
-from notebookflow.archive.comparison import ABSENT, WHOLE_EVENT, WHOLE_STAGE, Difference
-from notebookflow.archive.diff import CodeChange, Diff, describe
-from notebookflow.archive.summary import plural
+from notebookflow.archive.diffs.comparison import ABSENT, WHOLE_EVENT, WHOLE_STAGE, Difference
+from notebookflow.archive.diffs.diff import CodeChange, Diff, describe
+from notebookflow.archive.reading.summary import plural
 from notebookflow.viz import theme
 from notebookflow.viz.markup import escape
 

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diff import Diff
+from notebookflow.archive.diffs.diff import Diff
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
 from notebookflow.engine.step import Step
@@ -28,7 +28,7 @@ def register() -> None:
         shell.display_formatter.formatters["text/html"].for_type(kind, html)
     # By name, because the class needs pandas.
     shell.display_formatter.formatters["text/html"].for_type_by_name(
-        "notebookflow.archive.lineage_frame", "Lineage", _lineage_html
+        "notebookflow.archive.tracing.lineage_frame", "Lineage", _lineage_html
     )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from notebookflow.archive.lineage_frame import Lineage
-from notebookflow.archive.summary import plural
+from notebookflow.archive.reading.summary import plural
+from notebookflow.archive.tracing.lineage_frame import Lineage
 from notebookflow.viz import theme
 from notebookflow.viz.markup import escape
 from notebookflow.viz.picture import Picture

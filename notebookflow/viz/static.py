@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diff import Diff
-from notebookflow.archive.manifest import Manifest
-from notebookflow.archive.summary import StageCounts, plural
+from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.reading.summary import StageCounts, plural
+from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.engine.step import Step
 from notebookflow.events import tagged
 from notebookflow.viz import changes, theme

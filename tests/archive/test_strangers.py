@@ -16,10 +16,10 @@ from forgery import forge_journal, forge_log, garble, mutate, records_of
 from typer.testing import CliRunner
 
 import notebookflow as nf
-from notebookflow.archive import layout
-from notebookflow.archive.journal import checksum
-from notebookflow.archive.manifest import read_manifest, write_manifest
-from notebookflow.archive.packs import Pack, Summary, summary_bytes
+from notebookflow.archive.storage import layout
+from notebookflow.archive.storage.journal import checksum
+from notebookflow.archive.storage.manifest import read_manifest, write_manifest
+from notebookflow.archive.storage.packs import Pack, Summary, summary_bytes
 from notebookflow.cli.archives import app
 from notebookflow.errors import ArchiveError
 from notebookflow.viz.static import archive_html

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from saving import COUNT, FORMATS, saving_flow
 
 import notebookflow as nf
-from notebookflow.archive import disk
+from notebookflow.archive.storage import disk
 from notebookflow.engine.lifecycle import Status
 
 ALL = [row["value"] for row in numbers(COUNT)]

@@ -6,7 +6,7 @@ from children import python
 from pydantic import BaseModel, create_model
 
 import notebookflow as nf
-from notebookflow.archive import leases, writer
+from notebookflow.archive.storage import leases, writer
 from notebookflow.testing import FeedContract
 
 

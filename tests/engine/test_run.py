@@ -5,7 +5,7 @@ import pytest
 from counting import Number, numbers, values
 
 import notebookflow as nf
-from notebookflow.archive import disk
+from notebookflow.archive.storage import disk
 
 
 def test_a_count_may_come_from_a_dataframe():

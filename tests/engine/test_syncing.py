@@ -5,8 +5,8 @@ import threading
 from counting import PATIENCE_S, Number, Total, counting_flow, numbers, totals, values
 
 import notebookflow as nf
-from notebookflow.archive import disk
-from notebookflow.archive.manifest import write_manifest
+from notebookflow.archive.storage import disk
+from notebookflow.archive.storage.manifest import write_manifest
 
 
 def test_a_paused_run_syncs_its_steps_by_itself(monkeypatch):

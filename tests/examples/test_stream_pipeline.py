@@ -11,7 +11,7 @@ import pytest
 from children import TESTS, python
 
 import notebookflow as nf
-from notebookflow.archive.leases import living
+from notebookflow.archive.storage.leases import living
 
 SCRIPT = TESTS.parent / "examples" / "stream_pipeline.py"
 ROLES = ("sink", "transform", "source")

@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import notebookflow as nf
-from notebookflow.archive.summary import history_counts
+from notebookflow.archive.reading.summary import history_counts
 from notebookflow.service.metrics import Metrics
 from notebookflow.service.status import live_counts, topology
 

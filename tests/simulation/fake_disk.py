@@ -1,4 +1,4 @@
-"""A disk that knows which bytes and names are durable. It stands in for `os` inside `notebookflow.archive.disk`.
+"""A disk that knows which bytes and names are durable. It stands in for `os` inside the archive's `disk` module.
 
 The files are real, so readers need no fake. A sync only takes note of what a file or folder holds, and a power cut
 rebuilds the tree from those notes and from a random part of the rest.

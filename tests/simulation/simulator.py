@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 from outcomes import assert_same, read_outcome
 
 import notebookflow as nf
-from notebookflow.archive import compactor, disk, layout
-from notebookflow.engine import checkpointing, continuing, runner
+from notebookflow.archive.storage import compactor, disk, layout
+from notebookflow.engine import runner
+from notebookflow.engine.recovery import checkpointing, continuing
 from simulation.fake_disk import FakeDisk
 from simulation.faults import Died, FakeClock, Fault, Injector
 from simulation.scenario import DRAWN, FILES
@@ -24,12 +25,12 @@ from simulation.witness import Witness
 TIMER_ODDS = 0.1  # That the sync timer fires while a sink or an effect is at work.
 # Small enough that a run of a dozen events reaches them.
 SMALL_LIMITS = {
-    "notebookflow.archive.lane.SEGMENT_COMMITS_MAX": 3,
-    "notebookflow.archive.lane.SEGMENT_BYTES_MAX": 1 << 14,
-    "notebookflow.archive.compactor.LOOSE_SEGMENTS_MAX": 2,
-    "notebookflow.engine.checkpointing.SMALL_RUN_ORIGINS": 0,
-    "notebookflow.engine.checkpointing.RUNNING_SHARE_MAX": 2,
-    "notebookflow.engine.checkpointing.STOPPING_SHARE_MAX": 4,
+    "notebookflow.archive.storage.lane.SEGMENT_COMMITS_MAX": 3,
+    "notebookflow.archive.storage.lane.SEGMENT_BYTES_MAX": 1 << 14,
+    "notebookflow.archive.storage.compactor.LOOSE_SEGMENTS_MAX": 2,
+    "notebookflow.engine.recovery.checkpointing.SMALL_RUN_ORIGINS": 0,
+    "notebookflow.engine.recovery.checkpointing.RUNNING_SHARE_MAX": 2,
+    "notebookflow.engine.recovery.checkpointing.STOPPING_SHARE_MAX": 4,
 }
 
 

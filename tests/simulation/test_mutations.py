@@ -5,10 +5,10 @@ import random
 import pytest
 
 import notebookflow as nf
-from notebookflow.archive import commitlog, disk, history
-from notebookflow.archive.lane import Lane
-from notebookflow.archive.layout import ADMISSIONS
-from notebookflow.archive.writer import Writer
+from notebookflow.archive.storage import commitlog, disk, history
+from notebookflow.archive.storage.lane import Lane
+from notebookflow.archive.storage.layout import ADMISSIONS
+from notebookflow.archive.storage.writer import Writer
 from simulation.schedules import smallest
 
 

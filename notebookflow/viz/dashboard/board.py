@@ -10,7 +10,7 @@ from importlib import resources
 import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.summary import history_counts, plural
+from notebookflow.archive.reading.summary import history_counts, plural
 from notebookflow.engine.run import Run
 from notebookflow.graph.stages import Join, Sink, Stateful
 from notebookflow.viz.dashboard import views

@@ -14,9 +14,9 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from notebookflow.archive import losses
-from notebookflow.archive.history import History
-from notebookflow.archive.summary import StageCounts
+from notebookflow.archive.reading import losses
+from notebookflow.archive.reading.summary import StageCounts
+from notebookflow.archive.storage.history import History
 from notebookflow.engine.guarding import Standing
 from notebookflow.errors import HandlerError
 from notebookflow.events.records import is_record

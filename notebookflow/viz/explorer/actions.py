@@ -7,9 +7,9 @@ from collections.abc import Callable
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.runs import Listing
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.inputs.script import consumed_before
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.run import Run
-from notebookflow.engine.script import consumed_before
 
 REPLAY, VERIFY, RESUME, FORK = ACTIONS = ("Replay", "Verify", "Resume", "Fork from here")
 STRIDE_EVENTS = 8192  # Between two reports of progress.

@@ -8,8 +8,8 @@ from functools import partial
 import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.reader import StageReader
-from notebookflow.archive.summary import plural
+from notebookflow.archive.reading.reader import StageReader
+from notebookflow.archive.reading.summary import plural
 from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.viz.explorer.latest import Latest
 from notebookflow.viz.explorer.picker import Picker

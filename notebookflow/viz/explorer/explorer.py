@@ -11,10 +11,10 @@ from pathlib import Path
 import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diff import Diff
-from notebookflow.archive.guard import guarded
+from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.reading.guard import guarded
+from notebookflow.archive.reading.summary import plural
 from notebookflow.archive.runs import Listing, listings
-from notebookflow.archive.summary import plural
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
 from notebookflow.errors import ArchiveError, FlowError

@@ -10,12 +10,12 @@ from typing import Any
 import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.history import History
-from notebookflow.archive.layout import DROPPED, ERRORS, REPEATS, side
-from notebookflow.archive.reader import StageReader
-from notebookflow.archive.summary import plural
+from notebookflow.archive.reading.reader import StageReader
+from notebookflow.archive.reading.summary import plural
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.layout import DROPPED, ERRORS, REPEATS, side
 from notebookflow.engine.flow import Flow
-from notebookflow.engine.script import origins_upto
+from notebookflow.engine.inputs.script import origins_upto
 from notebookflow.errors import ResumeError
 from notebookflow.viz.dashboard import views
 from notebookflow.viz.explorer.latest import Latest

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from notebookflow.archive.fields import Field
-from notebookflow.archive.reader import Selection, StageReader, unknown
-from notebookflow.archive.tables import stage_fields
+from notebookflow.archive.reading.fields import Field
+from notebookflow.archive.reading.reader import Selection, StageReader, unknown
+from notebookflow.archive.reading.tables import stage_fields
 from notebookflow.errors import InvalidInput
 
 SCAN_ROWS_MAX = 1_000_000  # A search pauses after this many rows, or

@@ -12,9 +12,9 @@ from pathlib import Path
 import ipywidgets as w
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diff import Diff
+from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.reading.summary import plural
 from notebookflow.archive.runs import Listing
-from notebookflow.archive.summary import plural
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.observers import Observer
 from notebookflow.engine.run import Run

@@ -9,7 +9,7 @@ from counting import PATIENCE_S, Number, Total, counting_flow, numbers, raise_at
 from pydantic import BaseModel
 
 import notebookflow as nf
-from notebookflow.archive.journal import Journal
+from notebookflow.archive.storage.journal import Journal
 from notebookflow.viz.explorer import rows
 
 HOSTILE = "<script>alert(1)</script>"

@@ -1,0 +1,1 @@
+"""A run's stages for other tools: SQL, Parquet, JSON Lines and CSV."""

@@ -1,0 +1,1 @@
+"""A run's rows, counts and losses, as tables and DataFrames."""

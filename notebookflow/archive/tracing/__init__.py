@@ -1,0 +1,1 @@
+"""Following one event back to its causes, or forward to its fate."""

@@ -1,0 +1,1 @@
+"""Repairing a damaged archive, and removing old ones."""

@@ -1,0 +1,1 @@
+"""Calls to the outside world: made once, journaled, and found again in a replay."""

@@ -1,0 +1,1 @@
+"""One operator for each kind of stage: a batch in, a batch out."""

@@ -1,0 +1,178 @@
+"""Calling handlers, and making values of what they return.
+
+An emitted object is copied at once if anything else could still change it: if it has mutable parts, or if its
+reference count shows a second holder. A new flat event, which is nearly every one, is never copied.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, compress, repeat
+from operator import is_not
+from sys import getrefcount
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
+from notebookflow.engine.effects.crew import Crew
+from notebookflow.engine.effects.sites import Site, here
+from notebookflow.events.codec import Codec, Events, Indices
+from notebookflow.events.tagged import Unstorable
+from notebookflow.graph.handlers import Returns
+
+Errors = dict[int, BaseException]
+
+
+def _count_of_one_holder() -> int:
+    """What `getrefcount` says of an object that only a local variable holds. It differs between Python versions."""
+    alone = object()
+    return getrefcount(alone)
+
+
+def extend(results: list[Any], calls: Iterator[Any], errors: Errors, filler: Any) -> None:
+    """Add each call's result to `results`. One that raises adds `filler`, and its error under its position."""
+    while True:
+        try:
+            results.extend(calls)
+            return
+        except Exception as error:
+            errors[len(results)] = error
+            results.append(filler)
+
+
+class Packed(NamedTuple):
+    events: Events | None
+    makers: Indices | None  # For each event, the position of the result that it is from; None if one to one.
+
+
+class Emitter:
+    def __init__(self, codec: Codec, returns: Returns) -> None:
+        self._codec = codec
+        self._returns = returns
+        self.copy = codec.copy_one
+        # An object whose reference count is above this is copied.
+        self.alone = -1 if codec.nested else _count_of_one_holder() if codec.mutable else sys.maxsize
+        self.result_alone = sys.maxsize if returns.many else self.alone
+
+    def listing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with several results taken as they come: a generator may change one before the next."""
+        if not self._returns.many:
+            return function
+        alone, copy = self.alone, self.copy
+
+        def listed(*arguments: Any) -> list[Any]:
+            items = function(*arguments) or ()
+            # A list that nothing else holds is one more holder of each of its items, and a harmless one.
+            most = alone + (type(items) is list and getrefcount(items) <= alone)
+            return [copy(item) if getrefcount(item) > most else item for item in items if item is not None]
+
+        return listed
+
+    def call(
+        self, function: Callable[..., Any], columns: list[list[Any]], keep_going: bool, may_spread: bool = False
+    ) -> tuple[list[Any], Errors]:
+        """One result for each row of arguments; None where it failed, or was not reached."""
+        site, pending, count = here(), iter(columns[0]), len(columns[0])
+        results: list[Any] = []
+        errors: Errors = {}
+
+        def work(index: int) -> Any:
+            result = function(*(column[index] for column in columns))
+            return result if result is None or self.result_alone == sys.maxsize else self.copy(result)
+
+        def spread(size: int) -> Crew:
+            deque(pending, maxlen=0)  # The loop in `_in_turn` then ends with the handler that it is in.
+            return Crew(site, work, range(len(results) + 1, count), size, keep_going)
+
+        site.follow(results.__len__)
+        site.spread = spread if may_spread else None
+        try:
+            self._in_turn(site, map(function, pending, *columns[1:]), work, columns[0], results, errors, keep_going)
+            if site.crew and len(results) < count:
+                site.crew.work()
+        finally:
+            crew, site.crew, site.spread = site.crew, None, None
+            site.follow(None)
+            if crew:
+                crew.disband()
+        if crew:
+            results += map(crew.results.get, range(len(results), count))
+            errors |= crew.errors
+            if errors and not keep_going:
+                errors = {min(errors): errors[min(errors)]}
+        return results, errors
+
+    def _in_turn(
+        self,
+        site: Site,
+        calls: Iterator[Any],
+        work: Callable[[int], Any],
+        events: list[Any],
+        results: list[Any],
+        errors: Errors,
+        keep_going: bool,
+    ) -> None:
+        append, alone = results.append, self.result_alone
+        # A filter returns its input, which the batch holds too.
+        passed_on = getrefcount(events[0]) + alone - 1 if events and alone > 0 else alone
+        while len(results) < len(events) and not site.crew:
+            try:
+                for result in calls:
+                    if result is None or getrefcount(result) <= alone:  # noqa: SIM114
+                        append(result)
+                    elif result is events[len(results)] and getrefcount(result) <= passed_on:
+                        append(result)
+                    else:
+                        append(self.copy(result))
+                if len(results) < (site.crew.first if site.crew else len(events)):
+                    site.follow(results.__len__)
+                    work(len(results))  # `map` took the handler's StopIteration for its own; get it again.
+                    raise StopIteration
+            except Exception as error:
+                errors[len(results)] = error
+                results += [None] * (1 if keep_going else len(events) - len(results))
+
+    def pack(self, results: list[Any], errors: Errors) -> Packed:
+        """Encode the results. One that cannot be stored is left out whole, and joins `errors`."""
+        flat, makers = self._flatten(results, errors)
+        try:
+            return Packed(self._codec.encode(flat) if flat else None, makers)
+        except Unstorable:
+            for place, error in sorted(self._codec.refusals(flat).items()):
+                errors.setdefault(place if makers is None else int(makers[place]), error)
+            return self.pack([None if index in errors else result for index, result in enumerate(results)], errors)
+
+    def _flatten(self, results: list[Any], errors: Errors) -> tuple[list[Any], Indices | None]:
+        if self._returns.many:
+            groups = [result or () for result in results] if errors else results
+            sizes = np.fromiter(map(len, groups), np.int64, len(groups))
+            return list(chain.from_iterable(groups)), np.repeat(np.arange(len(groups)), sizes)
+        if not errors and not self._returns.optional:
+            return results, None
+        if self._returns.optional:
+            kept = bytes(map(is_not, results, repeat(None)))
+        else:  # A None that the annotation does not allow stays in, to be refused.
+            kept = bytes(index not in errors for index in range(len(results)))
+        return list(compress(results, kept)), np.flatnonzero(np.frombuffer(kept, np.bool_))
+
+    def map(self, function: Callable[..., Any], columns: list[list[Any]], refs: Refs, keep_going: bool) -> Outcome:
+        """Call a handler for each row, and account for every one."""
+        here().refs = refs
+        results, errors = self.call(function, columns, keep_going, may_spread=True)
+        if errors and not keep_going:
+            del results[min(errors) + 1 :]
+        events, makers = self.pack(results, errors)
+        if makers is None:
+            return Outcome(events, refs, refs)
+        failures = [failure_at(refs, index, errors[index], columns[0][index]) for index in sorted(errors)]
+        lineage = refs.take(makers, axis=1)
+        silent = np.ones(len(results), np.bool_)
+        silent[makers] = False
+        processed = refs.take(np.flatnonzero(~silent), axis=1) if self._returns.many else lineage
+        silent[list(errors)] = False
+        return Outcome(
+            events, lineage, processed, [("filtered", refs[:LINK].take(np.flatnonzero(silent), axis=1))], failures
+        )

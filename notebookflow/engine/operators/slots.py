@@ -1,0 +1,110 @@
+"""What every fold shares. Each key has a slot, numbered as keys are first seen; lineage names slots, not keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Operator, Outcome, Refs
+from notebookflow.engine.effects.sites import here
+from notebookflow.engine.operators.emission import Emitter, Errors
+from notebookflow.events.codec import Codec, Indices
+from notebookflow.graph.stages import Stateful
+
+UNSEEN: Any = object()
+_EDGES_MAX = 1 << 16  # An input is remembered as one number, its name: seq * _EDGES_MAX + edge.
+NO_INPUT = -_EDGES_MAX
+
+Undo = list[Callable[[], None]]
+
+
+class Slots(dict[Any, int]):
+    def __init__(self) -> None:
+        self.keys_: list[Any] = []
+        self.states: list[Any] = []
+
+    def __missing__(self, key: Any) -> int:
+        slot = self[key] = len(self.states)
+        self.keys_.append(key)
+        self.states.append(UNSEEN)
+        return slot
+
+    def fill(self, keys: list[Any], states: list[Any]) -> None:
+        self.keys_, self.states = keys, states
+        self.update(zip(keys, range(len(states)), strict=True))
+
+    def forget_from(self, slot: int) -> None:
+        for key in self.keys_[slot:]:
+            del self[key]
+        del self.keys_[slot:], self.states[slot:]
+
+
+class Fold(Operator):
+    _role = ""  # Tells its effects from those of the other windows that fold the same input.
+
+    def __init__(self, stage: Stateful, codec: Codec) -> None:
+        self._stage = stage
+        self._emitter = Emitter(codec, stage.returns)
+        self._slots = Slots()
+        self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
+        self._count = 0
+
+    def save(self) -> dict[str, Any]:
+        return {"changed": [list(self._changed), list(self._changed.values())], "count": self._count}
+
+    def load(self, saved: Any) -> None:
+        self._changed, self._count = dict(zip(*saved["changed"], strict=True)), saved["count"]
+
+    def _in_stretches(
+        self, count: int, attempt: Callable[[int, int, Undo], tuple[Outcome, int | None]]
+    ) -> list[Outcome]:
+        """Fold `count` inputs so that one that fails leaves no trace in the state.
+
+        `attempt` folds a stretch of them and says how to undo that. If it fails, it also says how many to try next,
+        which is 0 if the first one failed.
+        """
+        outcomes, start, size = [], 0, count
+        while start < count:
+            stop, undo = min(count, start + size), Undo()
+            outcome, failed = attempt(start, stop, undo)
+            if failed is None:
+                outcomes.append(outcome)
+                start, size = stop, size * 2
+                continue
+            for restore in undo:
+                restore()
+            if failed:
+                size = failed
+                continue
+            outcomes.append(Outcome(failures=outcome.failures))
+            start, size = start + 1 if self.keep_going else count, 1
+        return outcomes
+
+    def _snapshots(self, slots: list[int]) -> tuple[list[Any], Errors]:
+        """What each of these slots emits now."""
+        raise NotImplementedError
+
+    def flush(self, origin: int) -> list[Outcome]:
+        changed, self._changed = self._changed, {}
+        if not changed:
+            return []
+        lineage, site = lineage_of(origin, np.array(list(changed.values())), list(changed)), here()
+        site.refs, site.role = lineage, f"{self._role} output"
+        results, errors = self._snapshots(list(changed))
+        emitted, makers = self._emitter.pack(results, errors)
+        failures = [Failure(origin, OWN, OWN, errors[index]) for index in sorted(errors)]
+        return [Outcome(emitted, lineage if makers is None else lineage.take(makers, axis=1), failures=failures)]
+
+
+def names_of(refs: Refs) -> Indices:
+    names: Indices = refs[SEQ] * _EDGES_MAX + refs[EDGE]
+    return names
+
+
+def lineage_of(origins: Any, names: Any, slots: Any) -> Refs:
+    lineage = np.empty((4, len(names)), np.int64)
+    lineage[ORIGIN], lineage[-1] = origins, slots
+    lineage[SEQ], lineage[EDGE] = np.divmod(names, _EDGES_MAX)
+    return lineage

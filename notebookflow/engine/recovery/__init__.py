@@ -1,0 +1,1 @@
+"""Runs that begin from an archive, and the checkpoints that shorten them."""

@@ -1,0 +1,1 @@
+"""Folds by event time."""

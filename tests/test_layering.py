@@ -8,6 +8,8 @@ import sys
 import pytest
 from real_parts import ROOT
 
+import notebookflow as nf
+
 PACKAGE = ROOT / "notebookflow"
 LAYERS = [
     {"errors", "version", "secrecy"},
@@ -68,8 +70,31 @@ def test_the_check_sees_every_kind_of_import(source, fault):
     assert not_below("archive", source, "notebookflow.archive") == {fault}
 
 
-def test_importing_the_package_loads_no_pandas_widget_or_server_module():
-    code = "import sys, notebookflow; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "notebookflow.engine" in loaded
-    assert loaded & HEAVY == set()
+def loaded_by(code, folder):
+    program = f"import sys\n{code}\nprint(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", program], text=True, cwd=folder).split())
+
+
+def test_a_plain_flow_loads_only_what_it_uses(tmp_path):
+    code = f"""
+from dataclasses import make_dataclass
+from notebookflow import Flow, console, source
+assert not sys.modules.keys() & {HEAVY}
+Reading = make_dataclass("Reading", [("value", int)])
+Flow("plain", source("readings", Reading, [{{"value": 7}}]) >> console("show", Reading)).run()
+"""
+    loaded = {name.removeprefix("notebookflow.") for name in loaded_by(code, tmp_path)}
+    unused = {"archive.diffs", "archive.exports", "archive.tracing", "engine.recovery.continuing", "engine.windows"}
+    assert "engine.runner" in loaded
+    assert loaded & (unused | {"connectors", "service", "viz"}) == set()
+
+
+def test_the_command_parses_its_arguments_without_pyarrow_or_pydantic(tmp_path):
+    assert loaded_by("import notebookflow.cli.archives", tmp_path) & {"pyarrow", "pydantic", *HEAVY} == set()
+
+
+def test_every_public_name_loads_from_where_type_checkers_find_it():
+    imports = ast.walk(ast.parse((PACKAGE / "__init__.py").read_text(encoding="utf-8")))
+    homes = {alias.name: node.module for node in imports if isinstance(node, ast.ImportFrom) for alias in node.names}
+    for name in nf.__all__:
+        assert getattr(nf, name) is getattr(importlib.import_module(homes[name]), name)

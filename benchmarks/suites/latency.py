@@ -17,7 +17,7 @@ SMALL_EVENTS = 50
 SHORT_REPEATS = 7  # For what takes under a second. `--repeats` does not lower it.
 REPEATS = 3
 
-OUR_IMPORT = "import notebookflow"
+OUR_IMPORT = "from notebookflow import Flow, sink, source, stateful, transform"  # The package alone defers it all.
 BASE_IMPORT = "from pydantic import BaseModel; import pyarrow"  # `import pydantic` alone defers nearly all of it.
 
 

@@ -9,10 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from notebookflow.archive.diffs.comparison import Comparison
-from notebookflow.archive.diffs.diff import Diff
-from notebookflow.archive.exports.export import export
-from notebookflow.archive.reading import losses
 from notebookflow.archive.reading.guard import BadArgument, reading
 from notebookflow.archive.reading.reader import Selection, StageReader, unknown
 from notebookflow.archive.reading.summary import (
@@ -23,20 +19,21 @@ from notebookflow.archive.reading.summary import (
     history_counts,
     plural,
 )
-from notebookflow.archive.reading.tables import stage_fields
 from notebookflow.archive.storage import checkpoints, effects, lock
 from notebookflow.archive.storage.effects import Call
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.layout import SHARDS
 from notebookflow.archive.storage.manifest import Manifest, read_manifest
 from notebookflow.archive.storage.writer import digest
-from notebookflow.archive.tracing import lineage
 from notebookflow.events.collector import collector_paused
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from notebookflow.archive.diffs.diff import Diff
     from notebookflow.archive.exports.sql import Parameters
+    from notebookflow.archive.reading import losses
+    from notebookflow.archive.tracing import lineage
 
 
 class Archive:
@@ -119,6 +116,7 @@ class Archive:
         `_origin`, `_parent`, `_parent_stage`, `_type`, `_time`, `_replayed`, `_actor`, `_intent` and `_metadata`.
         """
         from notebookflow.archive.reading.frames import stage_frame
+        from notebookflow.archive.reading.tables import stage_fields
 
         with self._reading:
             return stage_frame(*stage_fields(self.readers()(stage), envelope, columns, rows))
@@ -137,6 +135,7 @@ class Archive:
     @reading
     def errors(self) -> pd.DataFrame:
         """Every failure that was recorded, and then the one that stopped the run, which is marked `fatal`."""
+        from notebookflow.archive.reading import losses
         from notebookflow.archive.reading.frames import records_frame
 
         with self._reading:
@@ -157,6 +156,7 @@ class Archive:
     @reading
     def dropped(self, stage: str | None = None) -> pd.DataFrame:
         """Every event that a stage dropped, with the `reason`. It is row `seq` of the stage `upstream`."""
+        from notebookflow.archive.reading import losses
         from notebookflow.archive.reading.frames import records_frame
 
         with self._reading:
@@ -170,6 +170,8 @@ class Archive:
         With `to`, the result is the contributing rows of that stage, as `frame` gives them. With `limit`, only
         that many of a fold's latest inputs are followed, which spares reading a long history.
         """
+        from notebookflow.archive.tracing import lineage
+
         with self._reading:
             return self._lineage(partial(lineage.trace, limit=limit), stage, seq, to)
 
@@ -179,6 +181,8 @@ class Archive:
 
         Where an event went no further, `outcome` is `dropped`, `failed` or `waiting`, and `reason` says where and why.
         """
+        from notebookflow.archive.tracing import lineage
+
         with self._reading:
             return self._lineage(lineage.fate, stage, seq, to)
 
@@ -195,6 +199,9 @@ class Archive:
         Rows are paired by the input that caused them or, in stages that have the fields `key`, by those.
         Floats within the relative tolerance `rtol` count as equal.
         """
+        from notebookflow.archive.diffs.comparison import Comparison
+        from notebookflow.archive.diffs.diff import Diff
+
         if not rtol >= 0:
             raise BadArgument(f"rtol must be 0 or more, not {rtol!r}.")
         if callable(key):
@@ -228,6 +235,8 @@ class Archive:
 
         If one of the files exists already, this raises `FileExistsError` and writes nothing.
         """
+        from notebookflow.archive.exports.export import export
+
         return export(list(self._manifest["stages"]), Archive(self.path).readers(), Path(folder), format, envelope)
 
     def snapshot(self) -> History:
@@ -245,9 +254,13 @@ class Archive:
         return history.counts, history_counts(history)
 
     def _failures(self) -> list[losses.Failure]:
+        from notebookflow.archive.reading import losses
+
         return losses.failures(self.history())
 
     def _drops(self, stage: str | None) -> list[losses.Drop]:
+        from notebookflow.archive.reading import losses
+
         return losses.drops(self.history(), stage)
 
     def _calls(self) -> list[Call]:

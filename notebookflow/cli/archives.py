@@ -1,4 +1,7 @@
-"""The `notebookflow` command. It reads and looks after archives, and needs none of the code that wrote them."""
+"""The `notebookflow` command. It reads and looks after archives, and needs none of the code that wrote them.
+
+Each command imports what it uses, so that `--help` or a mistyped option does not wait for pyarrow.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from notebookflow.archive.archive import Archive
-from notebookflow.archive.diffs.diff import describe
-from notebookflow.archive.runs import listings
-from notebookflow.archive.storage.layout import MANIFEST
-from notebookflow.archive.upkeep import pruning
-from notebookflow.archive.upkeep import repair as repairing
 from notebookflow.cli.terminal import Code, complain, plain_app, say, say_table
 from notebookflow.errors import ArchiveError, FlowError
-from notebookflow.graph.durations import microseconds
+from notebookflow.version import __version__
 from notebookflow.viz.markup import inert
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from notebookflow.archive.archive import Archive
 
 ROWS_SHOWN = 20
 
@@ -33,8 +32,18 @@ Limit = Annotated[int, typer.Option(min=0, help="The most rows to print. 0 print
 Envelope = Annotated[bool, typer.Option("--envelope", help="Add the columns _origin, _parent, _time and so on.")]
 
 
+def _say_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"notebookflow {__version__}")
+        raise typer.Exit
+
+
 @app.callback(no_args_is_help=True)
-def about() -> None:
+def about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
     """Read, repair and prune notebookflow archives. Exit codes: 0 success, 2 an error or damage, 3 a difference."""
 
 
@@ -50,10 +59,15 @@ def _errors_as_lines() -> Iterator[None]:
 
 
 def _open(path: Path) -> Archive:
+    from notebookflow.archive.archive import Archive
+
     return Archive(_path(path))
 
 
 def _path(path: Path) -> Path:
+    from notebookflow.archive.runs import listings
+    from notebookflow.archive.storage.layout import MANIFEST
+
     if not path.is_dir() or (path / MANIFEST).exists():
         return path
     rows = [row for row in listings(path) if row.kind != "replay"]
@@ -79,6 +93,8 @@ def runs(
     folder: Annotated[Path, typer.Argument(help="A flow's folder, or the root of several.")] = Path("journals"),
 ) -> None:
     """List runs, oldest first."""
+    from notebookflow.archive.runs import listings
+
     rows = listings(folder)
     say_table(
         ["run", "flow", "status", "kind", "events", "path"],
@@ -138,6 +154,8 @@ def diff(
     limit: Limit = ROWS_SHOWN,
 ) -> None:
     """Compare the outputs of two runs. Exits with 3 if they differ."""
+    from notebookflow.archive.diffs.diff import describe
+
     result = _open(before).diff(_open(after), stage, key, rtol)
     shown = result.differences[: limit or None]
     say(result.title())
@@ -176,6 +194,8 @@ def repair(
     like: Annotated[Path | None, typer.Option(help="A run of the same code, if the manifest is damaged.")] = None,
 ) -> None:
     """Save what is sound into a new archive beside this one, and say what was lost."""
+    from notebookflow.archive.upkeep import repair as repairing
+
     path = _path(archive)
     if (result := repairing.repair(path, like)) is None:
         say(inert(f"{path} is intact. Nothing was written."))
@@ -201,6 +221,9 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed.")] = False,
 ) -> None:
     """Remove old runs, but none that is open or that a kept run or a follower needs."""
+    from notebookflow.archive.upkeep import pruning
+    from notebookflow.graph.durations import microseconds
+
     age = None if older_than is None else dt.timedelta(microseconds=microseconds("--older-than", older_than, True))
     removed = "Would remove" if dry_run else "Removed"
     verdicts = pruning.prune(folder, keep, age, dry_run)

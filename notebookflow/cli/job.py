@@ -30,9 +30,7 @@ Routes = Mapping[str, Any]
 
 class Job:
     def __init__(self, flow: Flow, routes: Routes | None, settings: Settings) -> None:
-        self.flow = (
-            flow.changed(journals=Path(settings.journals).expanduser().absolute()) if settings.journals else flow
-        )
+        self.flow = flow.changed(journals=settings.journals) if settings.journals else flow
         self.routes = routes
         self.settings = settings
         self.archive: Archive | None = None

@@ -18,7 +18,6 @@ from notebookflow.archive.storage.versions import versions
 from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine.batches import EDGE, ORIGIN, SEQ, Failure, Refs, failure_at
 from notebookflow.engine.guarding import call_at
-from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.middleware import Middleware, through
@@ -142,6 +141,8 @@ class BatchDeliverer(Deliverer):
         return History(self._writer.folder, self._writer.manifest)
 
     def _recorded(self, start: int, stop: int | None) -> Iterator[Events]:
+        from notebookflow.engine.recovery.upgrading import as_today
+
         for batch in as_today(self._topology, self._history()).journal(self.sink.name).batches(start, stop):
             yield payload(self._codec, [batch])
 

@@ -1,34 +1,32 @@
-"""A flow is an immutable value: stages, the edges between them, and where its runs are kept."""
+"""A flow is an immutable value: stages, the edges between them, and where its runs are kept.
+
+Whatever goes back to an archive is imported where it is used, so that a first run does not wait for it.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import importlib
 import os
 import platform
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 import pydantic
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diffs.comparison import UNRECORDED_CALL, Comparison, Difference
-from notebookflow.archive.diffs.diff import Diff
 from notebookflow.archive.storage.layout import default_journals
 from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine.guarding import with_middleware
-from notebookflow.engine.inputs.script import consumed_before, origins_upto
-from notebookflow.engine.observers import Quiet
-from notebookflow.engine.recovery import continuing
-from notebookflow.engine.recovery.refolding import keeping_state, refold
-from notebookflow.engine.recovery.upgrading import as_today, for_verifying, upgrades_by_type
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
-from notebookflow.errors import InvalidInput, MissingEffect, ResumeError, WiringError
+from notebookflow.errors import InvalidInput, ResumeError, WiringError
+from notebookflow.events.records import is_record
+from notebookflow.events.schema import event_type
 from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
@@ -41,6 +39,9 @@ from notebookflow.graph.topology import Topology, gather
 from notebookflow.graph.triggers import positive
 from notebookflow.version import __version__
 
+if TYPE_CHECKING:
+    from notebookflow.archive.diffs.diff import Diff
+
 FEEDBACK_ROUNDS_MAX = 1000
 
 ArchiveLike = Archive | Run | str | os.PathLike[str] | None
@@ -49,6 +50,58 @@ ArchiveLike = Archive | Run | str | os.PathLike[str] | None
 def _sharding() -> Any:
     """It is built on flows, so it is a layer above, and is loaded only when a run is sharded."""
     return importlib.import_module("notebookflow.cluster.sharding")
+
+
+def _name(name: str) -> str:
+    check_name("flow", name)
+    return name
+
+
+def _on_error(on_error: OnError) -> OnError:
+    check_choice("on_error", on_error, "stop", "record")
+    return on_error
+
+
+def _journals(folder: str | os.PathLike[str]) -> Path:
+    return Path(folder).expanduser().absolute()
+
+
+def _max_batch(events: int | None) -> int | None:
+    return None if events is None else positive("max_batch=", events)
+
+
+def _max_rounds(rounds: int) -> int:
+    return positive("max_rounds=", rounds)
+
+
+def _topology(topology: Topology | None) -> Topology | None:
+    """None is for a flow on its way to a worker, whose stages travel apart from it."""
+    if not isinstance(topology, Topology | None):
+        raise WiringError("A flow's stages are swapped with flow.replace(stage).")
+    return topology
+
+
+_SETTINGS: dict[str, Callable[[Any], Any]] = {
+    "name": _name,
+    "journals": _journals,
+    "on_error": _on_error,
+    "middleware": as_middleware,
+    "max_batch": _max_batch,
+    "max_rounds": _max_rounds,
+    "topology": _topology,
+}
+
+
+def _upgrades_by_type(topology: Topology, upgrade: Mapping[type, Upgrade] | None) -> dict[str, Upgrade]:
+    if upgrade is None:
+        return {}
+    if not isinstance(upgrade, Mapping) or not all(is_record(cls) and callable(each) for cls, each in upgrade.items()):
+        raise WiringError(f"upgrade= maps event classes to functions, as in {{Order: from_old_row}}, not {upgrade!r}.")
+    emitted = {name for codec in topology.codecs.values() for name in codec.events}
+    for cls in upgrade:
+        if event_type(cls) not in emitted:
+            raise WiringError(f"upgrade= names {cls.__name__}, which no stage emits. Name the event that holds it.")
+    return {event_type(cls): function for cls, function in upgrade.items()}
 
 
 class Flow:
@@ -74,19 +127,17 @@ class Flow:
         max_rounds: int = FEEDBACK_ROUNDS_MAX,
         upgrade: Mapping[type, Upgrade] | None = None,
     ) -> None:
-        check_name("flow", name)
-        check_choice("on_error", on_error, "stop", "record")
+        self.name = _name(name)
+        self.on_error = _on_error(on_error)
         if not paths:
             raise WiringError(f"Flow {name!r} has no stages. Give it a path, such as `source >> transform`.")
         whole = as_path(paths)
-        self.name = name
-        self.journals = Path(default_journals(name) if journals is None else journals).expanduser().absolute()
-        self.on_error = on_error
+        self.journals = _journals(default_journals(name) if journals is None else journals)
         self.middleware = as_middleware(middleware)
-        self.max_batch = None if max_batch is None else positive("max_batch=", max_batch)
-        self.max_rounds = positive("max_rounds=", max_rounds)
+        self.max_batch = _max_batch(max_batch)
+        self.max_rounds = _max_rounds(max_rounds)
         topology = wiring.check(Topology(gather(whole.stages), whole.links))
-        self.upgrades = upgrades_by_type(topology, upgrade)
+        self.upgrades = _upgrades_by_type(topology, upgrade)
         self.topology = topology
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -95,9 +146,11 @@ class Flow:
         super().__setattr__(name, value)
 
     def changed(self, **changes: Any) -> Flow:
-        """The same flow with other settings."""
+        """The same flow with other settings, which are checked as a new flow's are."""
+        if unknown := sorted(changes.keys() - _SETTINGS.keys()):
+            raise WiringError(f"A flow has no setting {unknown[0]!r} to change. It has {', '.join(_SETTINGS)}.")
         other = copy.copy(self)
-        vars(other).update(changes)
+        vars(other).update({setting: _SETTINGS[setting](value) for setting, value in changes.items()})
         return other
 
     @property
@@ -145,31 +198,18 @@ class Flow:
 
     def verify(self, archive: ArchiveLike = None) -> Diff:
         """Replay, then diff: does today's code give what the archive has?"""
+        from notebookflow.engine.recovery import verifying
+
         topology, original = self._today(), self._archive(archive)
         if "shards" in original.manifest:
-            return cast(Diff, _sharding().verify(self, self._manifest(topology), original))
-        with contextlib.suppress(MissingEffect):
-            return self._diff(original, self._replay(topology, original))
-        # Again, going past each input that makes an unrecorded call, so that the others are still compared.
-        runner, missing = self._replay(topology, original), list[tuple[str, str]]()
-        runner.ledger.missing = missing
-        for operator in runner.machine.operators.values():
-            operator.keep_going = True
-        diff = self._diff(original, runner)
-        diff.differences += [Difference(stage, None, UNRECORDED_CALL, None, call) for stage, call in missing]
-        order = list(original.manifest["stages"] | topology.stages)
-        diff.differences.sort(key=lambda difference: order.index(difference.stage))
-        return diff
-
-    def _diff(self, original: Archive, runner: Runner) -> Diff:
-        replay = Run(self, runner)
-        with replay.observed(Quiet()):
-            after = replay.finish()
-        before = for_verifying(runner.topology, original.snapshot())
-        return Diff(original, after, list(Comparison(before, after.history(), (), 0).differences(None)))
+            return cast("Diff", _sharding().verify(self, self._manifest(topology), original))
+        return verifying.verify(self, original, partial(self._replay, topology, original))
 
     def fork(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
         """A paused run that replays the archive with today's code, and then goes live under a new identity."""
+        from notebookflow.engine.inputs.script import consumed_before
+        from notebookflow.engine.recovery import continuing
+
         topology, original = self._today(), self._archive(archive)
         fork = continuing.replayed_part(topology, original, upto, goes_live=True) | {"deliver": deliver}
         fork["rows"] = consumed_before(original.history(), fork["origins"])
@@ -188,6 +228,8 @@ class Flow:
 
         That of a sharded run can only `finish()`: on `cluster`, or else here. A key function is given again.
         """
+        from notebookflow.engine.recovery import continuing
+
         check_choice("on_error", on_error, None, "stop", "record")
         topology, original = self._today(), self._archive(archive)
         if "shards" in original.manifest:
@@ -212,6 +254,11 @@ class Flow:
         It is rebuilt from the journals with today's code, and refused if that no longer emits what was recorded.
         `on_progress` is told how many origins are done, and may raise to give up.
         """
+        from notebookflow.engine.inputs.script import origins_upto
+        from notebookflow.engine.recovery import continuing
+        from notebookflow.engine.recovery.refolding import keeping_state, refold
+        from notebookflow.engine.recovery.upgrading import as_today
+
         topology, history = self._today(), self._archive(archive).history()
         name, origins = keeping_state(topology, stage), origins_upto(history, upto)
         try:
@@ -238,14 +285,12 @@ class Flow:
 
     def _archive(self, archive: ArchiveLike) -> Archive:
         if archive is None:
+            from notebookflow.engine.recovery import continuing
+
             return continuing.newest(self.journals, self.name)
-        return (
-            archive.archive
-            if isinstance(archive, Run)
-            else archive
-            if isinstance(archive, Archive)
-            else Archive(archive)
-        )
+        if isinstance(archive, Run):
+            return archive.archive
+        return archive if isinstance(archive, Archive) else Archive(archive)
 
     def _policy_of(self, archive: Archive) -> OnError:
         """A run that went past failures is replayed the same way."""
@@ -279,6 +324,8 @@ class Flow:
     def _replay(
         self, topology: Topology, original: Archive, upto: int | None = None, deliver: bool = False, calls: bool = False
     ) -> Runner:
+        from notebookflow.engine.recovery import continuing
+
         replay = continuing.replayed_part(topology, original, upto, goes_live=False)
         replay |= {"deliver": deliver, "call_effects": calls}
         runner = self._runner(topology, {"replay": replay}, self._policy_of(original))

@@ -20,8 +20,6 @@ from notebookflow.engine.inputs.requests import sender
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
 from notebookflow.engine.pacing import GATHER_SECONDS, GATHERED_EVENTS
-from notebookflow.engine.recovery.refolding import keeping_state, refold
-from notebookflow.engine.resending import resend
 from notebookflow.engine.runner import Runner, log
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
@@ -215,6 +213,8 @@ class Run:
 
         Each goes through the whole flow as a new event. One that has been sent again already is left out.
         """
+        from notebookflow.engine.resending import resend
+
         return resend(self, errors)
 
     def middleware(self) -> list[Standing]:
@@ -235,6 +235,8 @@ class Run:
 
     def state(self, stage: str) -> Any:
         """A copy of a stage's state: a dict when it is keyed, and for a join its catalog."""
+        from notebookflow.engine.recovery.refolding import keeping_state, refold
+
         runner, name = self.runner, keeping_state(self.runner.topology, stage)
         if runner.waits.is_held:
             history = self.archive.history()
@@ -253,6 +255,8 @@ class Run:
 
         Nothing is copied, so change and keep none of it. Where `state` would have to rebuild it, this gives None.
         """
+        from notebookflow.engine.recovery.refolding import keeping_state
+
         runner, name = self.runner, keeping_state(self.runner.topology, stage)
         if runner.catch_up or runner.waits.is_held:
             yield None

@@ -20,13 +20,9 @@ from notebookflow.engine.effects.ledger import Ledger
 from notebookflow.engine.effects.sites import Site
 from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.inputs.timers import periods
-from notebookflow.engine.operators.aggregating import Aggregating
 from notebookflow.engine.operators.folding import Folding
 from notebookflow.engine.operators.joining import Joining
-from notebookflow.engine.operators.merging import Merging
 from notebookflow.engine.operators.stateless import Collecting, Mapping, Placeholder
-from notebookflow.engine.windows.sessions import Sessions
-from notebookflow.engine.windows.windowing import Windowing
 from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.merges import Merge
@@ -61,6 +57,8 @@ def fold_for(topology: Topology, name: str, window: Window | None = None) -> Ope
     stage = topology.stages[name]
     assert isinstance(stage, Stateful)
     if isinstance(stage, Aggregate):
+        from notebookflow.engine.operators.aggregating import Aggregating
+
         return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), window)
     stage = guarded(stage, topology.middleware.get(name, ()))
     return Folding(stage, topology.codecs[name], topology.definitions.current, window)
@@ -91,7 +89,11 @@ def _operator_for(topology: Topology, name: str) -> Operator:
         if stage.window is None:
             return fold_for(topology, name)
         if stage.window.kind == "session":
+            from notebookflow.engine.windows.sessions import Sessions
+
             return Sessions(stage, codec_for(*taken), partial(fold_for, topology, name))
+        from notebookflow.engine.windows.windowing import Windowing
+
         return Windowing(stage, partial(fold_for, topology, name))
     if isinstance(stage, Join):
         # A second row for a key is an update in a catalog that is live, or that moves with the stream.
@@ -99,6 +101,8 @@ def _operator_for(topology: Topology, name: str) -> Operator:
         moving = set().union(*(topology.sources_of[edge.upstream] for edge in streams if edge.kind != FEEDBACK))
         is_table = topology.sources_of[catalog.upstream] <= set(topology.finite_sources) - moving
         if isinstance(stage, Merge):
+            from notebookflow.engine.operators.merging import Merging
+
             takes, reference = map(topology.definitions.current, (stage.event, *stage.references))
             return Merging(stage, codec, codec_for(takes), reference, counts_duplicates=is_table)
         return Joining(stage, codec, catalog.codec, counts_duplicates=is_table)

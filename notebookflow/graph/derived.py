@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NoReturn
 
-from pydantic import BaseModel, ConfigDict, create_model
+import pydantic
+from pydantic import BaseModel, ConfigDict
 
 from notebookflow.errors import WiringError
-from notebookflow.events.models import Column, make_model
 from notebookflow.events.schema import Schema, describe, field_annotations
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import event_classes
@@ -33,6 +33,8 @@ def fields_of(stage: str, cls: type) -> dict[str, tuple[Any, Schema]]:
 
 def output_model(stage: str, annotations: Mapping[str, Any], *sources: type, extra: bool = False) -> type:
     """A model named after the stage, whose fields are stored as they are in the classes that they come from."""
+    from notebookflow.events.models import Column, make_model
+
     name = "".join(word[0].upper() + word[1:] for word in re.findall(r"[^\W_]+", stage))
     if not name.isidentifier() or keyword.iskeyword(name):
         name = "Output" + re.sub(r"\W", "", name, flags=re.ASCII)
@@ -51,7 +53,7 @@ def output_model(stage: str, annotations: Mapping[str, Any], *sources: type, ext
 @cache
 def _base(by_value: bool, extra: bool) -> type:
     config = ConfigDict(use_enum_values=by_value, extra="allow" if extra else None)
-    return create_model("Configured", __config__=config) if by_value or extra else BaseModel
+    return pydantic.create_model("Configured", __config__=config) if by_value or extra else BaseModel
 
 
 def or_none(annotation: Any) -> Any:

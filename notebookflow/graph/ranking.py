@@ -11,7 +11,6 @@ from heapq import nlargest
 from typing import TYPE_CHECKING, Any, Literal
 
 from notebookflow.errors import WiringError
-from notebookflow.events.models import field_name
 from notebookflow.events.records import Current, record_class
 from notebookflow.events.schema import alternatives
 from notebookflow.graph.declare import stateful
@@ -135,6 +134,8 @@ def top_n(
     >>> list(top_n("best", Score, 2, by="points", key="player").emits.model_fields)
     ['rank', 'player', 'points']
     """
+    from notebookflow.events.models import field_name  # It loads most of pydantic.
+
     check_choice("agg", agg, "last", "sum")
     check_choice("keep", keep, "first", "all")
     fields = {part: annotation for part, (annotation, _) in fields_of(name, event).items()}

@@ -39,6 +39,10 @@ def test_runs_show_and_trace_print_events_as_text(archive, tmp_path):
     assert "joined" in call("trace", archive, "notes", 1, "--forward")[1]
 
 
+def test_version_needs_no_command():
+    assert call("--version") == (0, f"notebookflow {nf.__version__}\n")
+
+
 def test_diff_exits_with_3_on_a_difference(archive, tmp_path):
     assert call("diff", archive, archive)[0] == 0
     code, out = call("diff", archive, run_of(tmp_path / "other", "a", "b", "c"))

@@ -17,9 +17,8 @@ from notebookflow.events.codec import Codec
 from notebookflow.events.columns import Event
 from notebookflow.events.defaults import Incompatible
 from notebookflow.events.evolution import Added, Convert, Evolution, new_fields, same
-from notebookflow.events.records import is_record
-from notebookflow.events.schema import Schema, describe, event_type
-from notebookflow.events.upgrades import Upgrade, upgraded
+from notebookflow.events.schema import Schema, describe
+from notebookflow.events.upgrades import upgraded
 from notebookflow.graph.topology import Topology
 
 Refuse = Callable[[str, str], FlowError]  # From the cause, and what to do about it.
@@ -31,18 +30,6 @@ def cannot_resume(cause: str, advice: str) -> FlowError:
 
 def cannot_replay(cause: str, advice: str) -> FlowError:
     return WiringError(f"The archive cannot be replayed: {cause}. {advice}")
-
-
-def upgrades_by_type(topology: Topology, upgrade: Mapping[type, Upgrade] | None) -> dict[str, Upgrade]:
-    if upgrade is None:
-        return {}
-    if not isinstance(upgrade, Mapping) or not all(is_record(cls) and callable(each) for cls, each in upgrade.items()):
-        raise WiringError(f"upgrade= maps event classes to functions, as in {{Order: from_old_row}}, not {upgrade!r}.")
-    emitted = {name for codec in topology.codecs.values() for name in codec.events}
-    for cls in upgrade:
-        if event_type(cls) not in emitted:
-            raise WiringError(f"upgrade= names {cls.__name__}, which no stage emits. Name the event that holds it.")
-    return {event_type(cls): function for cls, function in upgrade.items()}
 
 
 class _Stage:

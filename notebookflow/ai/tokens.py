@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from notebookflow.errors import InvalidInput
-from notebookflow.graph.stages import check_choice
-from notebookflow.graph.triggers import positive
+from notebookflow.graph.options import check_choice, positive
 
 Count = Callable[[str], int]
 Oversized = Literal["split", "refuse"]

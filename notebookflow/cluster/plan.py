@@ -7,7 +7,8 @@ from typing import NamedTuple
 from notebookflow.errors import WiringError
 from notebookflow.graph.keys import Key
 from notebookflow.graph.paths import CATALOG
-from notebookflow.graph.stages import Join, Sink, Source, Stateful
+from notebookflow.graph.stages import Join, Sink, Source
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.triggers import Trigger, always, on_eof
 

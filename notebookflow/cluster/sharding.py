@@ -22,8 +22,8 @@ from notebookflow.engine.recovery import comparing
 from notebookflow.errors import InvalidInput, ResumeError, WiringError
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key, KeyLike
+from notebookflow.graph.options import positive
 from notebookflow.graph.topology import Topology
-from notebookflow.graph.triggers import positive
 
 
 class ShardedRun:

@@ -25,8 +25,8 @@ from notebookflow.events.codec import Codec, Events, concat
 from notebookflow.events.schema import first_difference
 from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader
+from notebookflow.graph.options import positive
 from notebookflow.graph.stages import Stage
-from notebookflow.graph.triggers import positive
 
 CONSUMER_BYTES_MAX = 200  # Once escaped. It is part of a file's name.
 RENEWALS_PER_LEASE = 4

@@ -10,8 +10,8 @@ from urllib.parse import unquote_plus
 from notebookflow.errors import FlowError, WiringError
 from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.middleware import MiddlewareLike, as_middleware, wrap
+from notebookflow.graph.options import positive
 from notebookflow.graph.resilience import Retry, retry
-from notebookflow.graph.triggers import positive
 from notebookflow.secrecy import is_secret_name, remember, scrub
 
 if TYPE_CHECKING:

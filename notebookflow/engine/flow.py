@@ -33,10 +33,10 @@ from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import KeyLike
 from notebookflow.graph.middleware import MiddlewareLike, as_middleware
+from notebookflow.graph.options import check_choice, check_name, positive
 from notebookflow.graph.paths import Wire, as_path
-from notebookflow.graph.stages import OnError, Sink, Stage, check_choice, check_name
+from notebookflow.graph.stages import OnError, Sink, Stage
 from notebookflow.graph.topology import Topology, gather
-from notebookflow.graph.triggers import positive
 from notebookflow.version import __version__
 
 if TYPE_CHECKING:

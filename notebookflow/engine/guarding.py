@@ -13,7 +13,8 @@ from notebookflow.graph.effects import bookmark
 from notebookflow.graph.merges import Merge
 from notebookflow.graph.middleware import WAITER, Call, Middleware, through
 from notebookflow.graph.resilience import CircuitBreaker, Policy, RateLimit, Retry
-from notebookflow.graph.stages import Handled, Sink, Source, Stage, Stateful, Transform
+from notebookflow.graph.stages import Handled, Sink, Source, Stage, Transform
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.vectorized import Vectorized
 

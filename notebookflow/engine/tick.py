@@ -27,7 +27,8 @@ from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.merges import Merge
 from notebookflow.graph.paths import FEEDBACK
-from notebookflow.graph.stages import Join, OnError, Sink, Stateful, Transform
+from notebookflow.graph.stages import Join, OnError, Sink, Transform
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Edge, Topology
 from notebookflow.graph.vectorized import Vectorized
 from notebookflow.graph.windows import Window

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime as dt
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -18,8 +17,10 @@ from notebookflow.graph.derived import fields_of, no_handler, or_none, output_mo
 from notebookflow.graph.handlers import Handler, Returns
 from notebookflow.graph.keys import KeyLike
 from notebookflow.graph.middleware import MiddlewareLike
-from notebookflow.graph.stages import OnError, Stateful, check_choice
-from notebookflow.graph.triggers import Trigger, on_eof
+from notebookflow.graph.options import check_choice
+from notebookflow.graph.stages import OnError
+from notebookflow.graph.stateful import Stateful
+from notebookflow.graph.triggers import Emit, on_eof
 from notebookflow.graph.windows import Windows
 
 FUNCTIONS = ("count", "sum", "mean", "min", "max", "first", "last")
@@ -105,7 +106,7 @@ def aggregate(
     *,
     key: KeyLike | None = None,
     window: Windows | None = None,
-    emit: Trigger | Callable[[Any, Any], bool] = on_eof,
+    emit: Emit = on_eof,
     on_error: OnError | None = None,
     middleware: MiddlewareLike = None,
     **columns: tuple[str, str],

@@ -10,21 +10,11 @@ from notebookflow.graph.handlers import Handler
 from notebookflow.graph.iterables import as_feed
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.middleware import MiddlewareLike, as_middleware
+from notebookflow.graph.options import check_choice
 from notebookflow.graph.sinks import Destination
-from notebookflow.graph.stages import (
-    NO_INITIAL,
-    Handled,
-    How,
-    Join,
-    OnError,
-    Sink,
-    Source,
-    Stage,
-    Stateful,
-    Transform,
-    check_choice,
-)
-from notebookflow.graph.triggers import Trigger, on_eof
+from notebookflow.graph.stages import Handled, How, Join, OnError, Sink, Source, Stage, Transform
+from notebookflow.graph.stateful import NO_INITIAL, Stateful
+from notebookflow.graph.triggers import Emit, Trigger, on_eof
 from notebookflow.graph.windows import Windows
 
 Function = Callable[..., Any]
@@ -114,7 +104,7 @@ def stateful(
     initial_from: Function | None = None,
     key: KeyLike | None = None,
     output: Function | None = None,
-    emit: Trigger | Callable[[Any, Any], bool] = on_eof,
+    emit: Emit = on_eof,
     window: Windows | None = None,
     name: str | None = None,
     emits: Any = None,

@@ -15,7 +15,7 @@ from notebookflow.events.schema import describe
 from notebookflow.graph.durations import seconds
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.middleware import as_middleware
-from notebookflow.graph.triggers import positive
+from notebookflow.graph.options import positive
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -17,7 +17,7 @@ from notebookflow.errors import Problem
 from notebookflow.events.codec import Events
 from notebookflow.events.validation import Validator
 from notebookflow.graph.keys import Key, KeyLike
-from notebookflow.graph.triggers import positive
+from notebookflow.graph.options import positive
 
 INBOX_CAPACITY_EVENTS = 1_000_000
 

@@ -17,13 +17,14 @@ from notebookflow.graph.declare import stateful
 from notebookflow.graph.derived import fields_of, output_model
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.middleware import MiddlewareLike
-from notebookflow.graph.stages import OnError, Stateful, check_choice
-from notebookflow.graph.triggers import Trigger, on_eof, positive
+from notebookflow.graph.options import check_choice, positive
+from notebookflow.graph.stages import OnError
+from notebookflow.graph.stateful import Stateful
+from notebookflow.graph.triggers import Emit, on_eof
 
 if TYPE_CHECKING:
     from notebookflow.graph.windows import Windows
 
-Emit = Trigger | Callable[[Any, Any], bool]
 Entry = tuple[Any, int, Any]  # A score, minus its place in the order of arrival, and the event. Greater is better.
 
 

@@ -17,8 +17,8 @@ from notebookflow.errors import CircuitOpen, FlowError, RateLimited, WiringError
 from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.effects import bookmark, is_replaying
 from notebookflow.graph.middleware import Call, Proceed, wrap
+from notebookflow.graph.options import positive
 from notebookflow.graph.paths import Wire
-from notebookflow.graph.triggers import positive
 
 PROBE_POLL_SECONDS = 0.05
 

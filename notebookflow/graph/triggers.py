@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from notebookflow.errors import WiringError
 from notebookflow.graph.durations import Duration, duration_text, microseconds
+from notebookflow.graph.options import positive
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Trigger:
             return f"{self.name}({duration_text(self.microseconds)})"
         return f"{self.name}({self.count})" if self.count else self.name
 
+
+Emit = Trigger | Callable[[Any, Any], bool]  # Or a predicate of the state and the event.
 
 on_eof = Trigger("on_eof")
 always = Trigger("always")
@@ -40,9 +44,3 @@ def within(duration: Duration) -> Trigger:
     within(90s)
     """
     return Trigger("within", microseconds=microseconds("within(duration)", duration))
-
-
-def positive(option: str, number: int) -> int:
-    if type(number) is not int or number < 1:
-        raise WiringError(f"{option} takes a whole number of 1 or more, not {number!r}.")
-    return number

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, overload
 
@@ -88,6 +88,6 @@ def vectorized(
 
     def declare(function: Function) -> Vectorized:
         plain = transform(function, name=name, emits=emits, on_error=on_error, middleware=middleware)
-        return Vectorized(**{each.name: getattr(plain, each.name) for each in fields(plain)})
+        return Vectorized(**vars(plain))
 
     return declare if function is None else declare(function)

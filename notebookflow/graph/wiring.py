@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from notebookflow.errors import WiringError
 from notebookflow.events.schema import Schema, type_text
+from notebookflow.graph.aggregates import kind_of
 from notebookflow.graph.paths import CATALOG, FEEDBACK, STREAM
-from notebookflow.graph.stages import Join, Source, Stateful
+from notebookflow.graph.stages import Join, Source
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.triggers import on_eof
 from notebookflow.graph.windows import Windows
@@ -59,11 +61,9 @@ def _check_window(topology: Topology, stage: Stateful, window: Windows) -> None:
 
 def _kind_of_key(schema: Schema | None) -> str | None:
     """Keys of different kinds are never equal. None stands for any kind."""
-    while schema and schema["type"] in ("optional", "literal", "text"):
-        schema = schema["of"]
-    if not schema or schema["type"] in ("any", "enum", "union"):
+    if not schema or (kind := kind_of(schema)) in ("any", "enum", "union"):
         return None
-    return "number" if schema["type"] in _NUMBERS else str(schema["type"])
+    return "number" if kind in _NUMBERS else kind
 
 
 def _check_keys(topology: Topology, join: Join) -> None:

@@ -11,7 +11,8 @@ from notebookflow.archive.storage.leases import FOLLOWERS, Lease, living
 from notebookflow.archive.storage.writer import Writer
 from notebookflow.errors import FollowerBehind
 from notebookflow.graph.paths import CATALOG, FEEDBACK
-from notebookflow.graph.stages import Source, Stage, Stateful
+from notebookflow.graph.stages import Source, Stage
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.triggers import always
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from notebookflow.graph.stages import Stateful
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.triggers import Trigger
 

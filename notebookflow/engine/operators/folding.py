@@ -24,7 +24,7 @@ from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, li
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
 from notebookflow.graph.handlers import Handler
-from notebookflow.graph.stages import NO_INITIAL, Stateful
+from notebookflow.graph.stateful import NO_INITIAL, Stateful
 from notebookflow.graph.triggers import always
 from notebookflow.graph.windows import Window
 

@@ -11,7 +11,7 @@ from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Operato
 from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import Emitter, Errors
 from notebookflow.events.codec import Codec, Indices
-from notebookflow.graph.stages import Stateful
+from notebookflow.graph.stateful import Stateful
 
 UNSEEN: Any = object()
 _EDGES_MAX = 1 << 16  # An input is remembered as one number, its name: seq * _EDGES_MAX + edge.

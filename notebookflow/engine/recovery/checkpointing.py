@@ -22,7 +22,8 @@ from notebookflow.engine.recovery.saving import Form, TooLarge
 from notebookflow.engine.tick import Machine, operator_for
 from notebookflow.events.collector import collector_paused
 from notebookflow.events.tagged import Unstorable
-from notebookflow.graph.stages import Join, Stateful
+from notebookflow.graph.stages import Join
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 
 # A run below both of these is small: it is refolded whole, which checks every recorded output.

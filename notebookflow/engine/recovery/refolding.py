@@ -35,7 +35,8 @@ from notebookflow.engine.windows.sessions import Sessions
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events
 from notebookflow.events.collector import collector_paused
-from notebookflow.graph.stages import Join, Stateful
+from notebookflow.graph.stages import Join
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Topology
 
 REFOLD_EVENTS = 2048

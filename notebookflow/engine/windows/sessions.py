@@ -23,7 +23,7 @@ from notebookflow.engine.windows.gathering import Gathering
 from notebookflow.engine.windows.watermark import Watermark
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.events.records import copy_value
-from notebookflow.graph.stages import Stateful
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.windows import Window
 
 Held = tuple[int, int, int, int, Any]  # An input's time, number in order of arrival, edge, seq and event.

@@ -24,7 +24,7 @@ from notebookflow.events.codec import Events, Indices
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.reading import attributes_read
-from notebookflow.graph.stages import Stateful
+from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.windows import Window
 
 FoldFor = Callable[[Window], Operator]

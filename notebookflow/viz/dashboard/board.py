@@ -12,7 +12,8 @@ import ipywidgets as w
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.reading.summary import history_counts, plural
 from notebookflow.engine.run import Run
-from notebookflow.graph.stages import Join, Sink, Stateful
+from notebookflow.graph.stages import Join, Sink
+from notebookflow.graph.stateful import Stateful
 from notebookflow.viz.dashboard import views
 from notebookflow.viz.dashboard.controls import Controls
 from notebookflow.viz.dashboard.form import Form

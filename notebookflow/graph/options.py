@@ -1,0 +1,25 @@
+"""Checks of the options that a user gives. Each refusal names the option and says what it takes."""
+
+from __future__ import annotations
+
+from notebookflow.errors import WiringError
+
+NAME_BYTES_MAX = 72  # Escaped, and with its suffixes, it still fits a file name.
+
+
+def check_name(what: str, name: str) -> None:
+    if not isinstance(name, str) or not name.strip(". ") or not name.isprintable() or {"/", "\\"} & set(name):
+        raise WiringError(f"{name!r} cannot name a {what}: a name is printable text without slashes.")
+    if len(name.encode()) > NAME_BYTES_MAX:
+        raise WiringError(f"{name!r} cannot name a {what}: the limit is {NAME_BYTES_MAX} bytes.")
+
+
+def check_choice(option: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise WiringError(f"{option} is one of {', '.join(repr(each) for each in choices if each)}, not {value!r}.")
+
+
+def positive(option: str, number: int) -> int:
+    if type(number) is not int or number < 1:
+        raise WiringError(f"{option} takes a whole number of 1 or more, not {number!r}.")
+    return number

@@ -2,17 +2,21 @@
 
 A position is the last cursor value and which of its rows have been given. While those are few they are known by
 digest, so that a row which joins them later is found wherever it sorts. Beyond that, reading goes on from the last key.
+
+Without an index each query scans the table, so a long finite read fetches many pages at once.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
+import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -27,6 +31,8 @@ from notebookflow.events.scalars import Notes
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader
 
 PAGE_ROWS_MAX = 4096
+AHEAD_BYTES_MAX = 32 << 20  # By the size of the rows that were given last.
+SIZED_ROWS_MAX = 64
 TIES_REMEMBERED_MAX = 256
 WAIT_SECONDS_MAX = 0.05
 
@@ -97,6 +103,8 @@ class _Pages(Reader):
         self._at: list[Any] = []  # The last row's cursor value, and then its key.
         self._seen: list[str] = []  # Digests of rows given at that value, and not behind `_passed`.
         self._passed = 0  # How many rows at that value are behind, once they are too many to remember.
+        self._fetched: deque[Sequence[Any]] = deque()  # The start of what the query for this position would give.
+        self._given = self._ahead = 0  # Rows given since opening, and how many to fetch beyond a page.
         if position := context.position:
             if position["by"] != [feed.cursor, *self._key]:
                 raise ResumeError(f"{feed.label} was read by {position['by']}, and must go on by the same columns.")
@@ -135,28 +143,49 @@ class _Pages(Reader):
             self._stopping.wait(min(wait, WAIT_SECONDS_MAX))
             return Chunk([])
         limit = min(limit, PAGE_ROWS_MAX)
-        page = self._page(limit + len(self._seen))
+        count = limit + len(self._seen)
+        if len(self._fetched) < count:
+            self._fetched.clear()
+            self._fetched += self._fetch(count + self._ahead)
+        page = [self._named(row) for row in islice(self._fetched, count)]
         if not self._key and self._seen:
             self._refuse_unsteady(page)
         if not (rows := self._fresh(page, limit)):
+            self._fetched.clear()
             with self._feed.database.transaction() as connection:
                 self._refuse_nulls(connection)
             self._due = time.monotonic() + (self._feed.pause or 0)
             return Chunk([]) if self._feed.live else None
+        self._plan_ahead(rows)
         cursor, at = self._feed.cursor, _EXACT.encode([self._at], Notes())[0].as_py()
         position = {"by": [cursor, *self._key], "at": at, "seen": self._seen, "passed": self._passed}
         items = list(map(self._parsed, rows)) if self._json else rows
         return Chunk(items, position, place=lambda row: f"{self._feed.label}, where {cursor} is {rows[row][cursor]}")
 
-    def _page(self, count: int) -> list[dict[str, Any]]:
+    def _fetch(self, count: int) -> Sequence[Sequence[Any]]:
         with self._feed.database.transaction() as connection:
-            return [dict(zip(self._names, row, strict=True)) for row in connection.execute(self._query(count)).all()]
+            return connection.execute(self._query(count)).all()
+
+    def _named(self, row: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._names, row, strict=True))
+
+    def _plan_ahead(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Never further than has been read, so that a few steps see the table as it is now."""
+        self._given += len(rows)
+        if self._feed.live or self._given < PAGE_ROWS_MAX:
+            self._fetched.clear()
+            return
+        sample = rows[:: 1 + len(rows) // SIZED_ROWS_MAX]
+        size = sum(sys.getsizeof(part) for row in sample for part in (row, *row.values()))
+        self._ahead = min(self._given, AHEAD_BYTES_MAX * len(sample) // size)
 
     def _refuse_unsteady(self, page: Sequence[dict[str, Any]]) -> None:
         """Known only by all its values, a row with a column such as `now()` would be new at every reading."""
         cursor = self._feed.cursor
         tied = [self._digest(row) for row in page if row[cursor] == self._at[0]]
-        if tied and set(tied).isdisjoint(self._seen) and set(tied).isdisjoint(map(self._digest, self._page(len(tied)))):
+        if not tied or not set(tied).isdisjoint(self._seen):
+            return
+        if set(tied).isdisjoint(self._digest(self._named(row)) for row in self._fetch(len(tied))):
             raise InvalidInput(f"The rows of {self._feed.label} differ at each reading. Say which is which with key=.")
 
     def _fresh(self, page: Sequence[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
@@ -184,6 +213,8 @@ class _Pages(Reader):
             self._passed += len(tied)
         else:
             self._seen += map(self._digest, tied)
+        for _ in range(scanned if self._passed else scanned - len(tied)):
+            self._fetched.popleft()
         return fresh
 
     def _digest(self, row: Mapping[str, Any]) -> str:

@@ -21,6 +21,7 @@ from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext
 CURSORS_TABLE = "notebookflow_cursors"
 TRANSACTION_ROWS_MAX = 10_000
 
+_UNCHANGED = ("bool", "int", "str", "bytes")  # What Arrow holds of these, every driver takes as it is.
 _UPSERTS: dict[str, Any] = {"sqlite": sqlite.insert, "postgresql": postgresql.insert}
 
 Row = dict[str, Any]
@@ -128,6 +129,9 @@ class _Rows(Outlet):
         converted, refusal, count = dict[str, list[Any]](), None, None
         for name, field in fields.items():
             values, schema = field.values()[:count], self._declared[name].schema
+            if field.array is not None and schema["type"] in _UNCHANGED and name not in self._target.key:
+                converted[name] = values
+                continue
             may_widen = self._is_own and self._database.dialect == "postgresql" and field.array is None
             if may_widen and isinstance(columns[name], sa.Integer) and any(v not in INT64 for v in values if v):
                 self._widen(name)

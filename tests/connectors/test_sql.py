@@ -1,4 +1,5 @@
 import datetime as dt
+import math
 import signal
 import sys
 from decimal import Decimal
@@ -79,6 +80,19 @@ def test_a_tie_longer_than_a_page_survives_a_resume(url, what, monkeypatch):
     with flow.start() as run:
         run.step(25)
     assert flow.resume().finish().frame("fed")["id"].tolist() == list(range(90))
+
+
+@pytest.mark.parametrize("what", ["t", "select * from t"])
+@pytest.mark.parametrize(("ahead_bytes", "queries"), [(2**20, range(5, 15)), (1, range(40, 80))])
+def test_a_long_read_fetches_ahead_within_its_bound(url, what, ahead_bytes, queries, monkeypatch):
+    for name, limit in (("PAGE_ROWS_MAX", 7), ("TIES_REMEMBERED_MAX", 10), ("AHEAD_BYTES_MAX", ahead_bytes)):
+        monkeypatch.setattr(f"notebookflow.connectors.sql_feed.{name}", limit)
+    sql(url, "create table t (id int primary key, text text, at int)")
+    sql(url, "insert into t values (:id, 'x', :at)", [{"id": n, "at": math.isqrt(n)} for n in range(300)])
+    engine, statements = sa.create_engine(url, poolclass=sa.NullPool), []
+    sa.event.listen(engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
+    assert reading(engine, what=what, cursor="at").run().frame("fed")["id"].tolist() == list(range(300))
+    assert sum("ORDER BY at" in each for each in statements) in queries
 
 
 @pytest.mark.parametrize("what", ["t", "select * from t"])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote
 
 MASK = "***"
@@ -44,9 +45,18 @@ def is_secret_name(name: str) -> bool:
     return bool(_IS_NAME.fullmatch(name))
 
 
+def is_wrapped(value: object) -> bool:
+    """It is a pydantic secret, or like one. A class of them counts too."""
+    return hasattr(value, "get_secret_value")
+
+
+def unwrapped(value: Any) -> Any:
+    return value.get_secret_value() if is_wrapped(value) else value
+
+
 def remember(secret: object) -> None:
     """Mask this value from now on, wherever it turns up."""
-    text = getattr(secret, "get_secret_value", lambda: secret)()
+    text = unwrapped(secret)
     text = text.decode(errors="replace") if isinstance(text, bytes) else text
     if isinstance(text, str):
         for form in (text, quote(text, safe=""), re.sub(r"(?i)^(bearer|basic|token) +", "", text)):

@@ -7,7 +7,7 @@ import threading
 from typing import Any, NamedTuple
 
 from notebookflow.errors import FlowError, WiringError
-from notebookflow.secrecy import MASK, SECRET_CHARACTERS_MIN, remember, scrub
+from notebookflow.secrecy import MASK, SECRET_CHARACTERS_MIN, remember, scrub, unwrapped
 
 OPENAI_URL = "https://api.openai.com/v1"
 QUOTED_CHARACTERS_MAX = 500
@@ -116,7 +116,7 @@ def _is_secret(key: str) -> bool:
 
 
 def _as_key(given: Any) -> str:
-    key = str(getattr(given, "get_secret_value", lambda: given)() or "").strip()
+    key = str(unwrapped(given) or "").strip()
     if _is_secret(key):
         remember(key)
     if not (key.isascii() and key.isprintable()):

@@ -14,6 +14,7 @@ from notebookflow.events.records import record_class
 from notebookflow.graph.declare import stateful, transform
 from notebookflow.graph.derived import fields_of, output_model
 from notebookflow.graph.keys import Key
+from notebookflow.graph.options import no_such_field
 from notebookflow.graph.paths import Path
 from notebookflow.graph.triggers import always
 
@@ -61,7 +62,7 @@ def map_reduce(
         raise WiringError(f"{name!r}: key= takes a field name or a list of them, not a function.")
     for part in (*keys, *([text] if isinstance(text, str) else [])):
         if part not in fields:
-            raise WiringError(f"{name!r} needs the field {part!r}, but {event.__name__} has only {', '.join(fields)}.")
+            raise no_such_field(name, "needs the field", part, event, fields)
     if taken := [part for part in keys if part in OWN_FIELDS]:
         raise WiringError(f"{name!r} cannot be keyed by {taken[0]!r}: it makes a field of that name itself.")
     if not callable(model):

@@ -12,7 +12,7 @@ from notebookflow.graph.durations import Duration, seconds
 from notebookflow.graph.middleware import MiddlewareLike, as_middleware, wrap
 from notebookflow.graph.options import positive
 from notebookflow.graph.resilience import Retry, retry
-from notebookflow.secrecy import is_secret_name, remember, scrub
+from notebookflow.secrecy import is_secret_name, is_wrapped, remember, scrub, unwrapped
 
 if TYPE_CHECKING:
     import httpx
@@ -52,10 +52,9 @@ def _is_secret(name: str) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if not hasattr(value, "get_secret_value"):
-        return value
-    remember(value)
-    return value.get_secret_value()
+    if is_wrapped(value):
+        remember(value)
+    return unwrapped(value)
 
 
 def _pairs(url: httpx.URL) -> list[tuple[str, str]]:
@@ -99,7 +98,7 @@ class Endpoint:
             raise WiringError("The URL must start with http:// or https:// and a host, with a number for any port.")
         if params:
             whole = whole.copy_merge_params({name: _plain(value) for name, value in params.items()})
-        marked = [name for name, value in (params or {}).items() if hasattr(value, "get_secret_value")]
+        marked = [name for name, value in (params or {}).items() if is_wrapped(value)]
         self._secret_pairs = [(name, pair) for name, pair in _pairs(whole) if _is_secret(name) or name in marked]
         self._headers = {name: str(_plain(value)) for name, value in (headers or {}).items()}
         if token is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from notebookflow.errors import FlowError, WiringError
 from notebookflow.graph.durations import Duration, seconds
-from notebookflow.secrecy import is_secret_name, remember, scrub
+from notebookflow.secrecy import is_secret_name, is_wrapped, remember, scrub, unwrapped
 
 LOG = logging.getLogger("notebookflow.kafka")
 
@@ -28,10 +28,9 @@ class Topic:
         self.timeout = seconds("timeout=", timeout)
         self.config = dict(config or {})
         for key, value in self.config.items():
-            is_marked = hasattr(value, "get_secret_value")
-            if is_marked or is_secret_name(key) or key in ("ssl.key.pem", "sasl.oauthbearer.config"):
+            if is_wrapped(value) or is_secret_name(key) or key in ("ssl.key.pem", "sasl.oauthbearer.config"):
                 remember(value)
-            self.config[key] = value.get_secret_value() if is_marked else value
+            self.config[key] = unwrapped(value)
         if brokers:
             self.config["bootstrap.servers"] = brokers if isinstance(brokers, str) else ",".join(brokers)
         if not self.config.get("bootstrap.servers"):

@@ -17,7 +17,7 @@ from notebookflow.graph.derived import fields_of, no_handler, or_none, output_mo
 from notebookflow.graph.handlers import Handler, Returns
 from notebookflow.graph.keys import KeyLike
 from notebookflow.graph.middleware import MiddlewareLike
-from notebookflow.graph.options import check_choice
+from notebookflow.graph.options import check_choice, no_such_field
 from notebookflow.graph.stages import OnError
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.triggers import Emit, on_eof
@@ -81,10 +81,7 @@ class Aggregate(Stateful):
             if name in annotations:
                 raise WiringError(f"{self.name!r} would have two columns named {name!r}. Rename the {function}.")
             if field not in fields:
-                raise WiringError(
-                    f"{self.name!r} takes the {function} of {field!r}, but {event.__name__} has no such field. "
-                    f"It has {', '.join(fields)}."
-                )
+                raise no_such_field(self.name, f"takes the {function} of", field, event, fields)
             annotations[name] = self._annotation(field, function, *fields[field])
         return output_model(self.name, annotations, event)
 

@@ -12,7 +12,7 @@ from typing import Any
 from notebookflow.events import tagged
 from notebookflow.events.records import extra_fields, is_record, record_class
 from notebookflow.events.schema import describe
-from notebookflow.secrecy import MASK, SECRET_CHARACTERS_MIN, is_secret_name, remember, scrub
+from notebookflow.secrecy import MASK, SECRET_CHARACTERS_MIN, is_secret_name, is_wrapped, remember, scrub
 
 
 def masked(value: Any, on_text: Callable[[str], str]) -> Any:
@@ -22,7 +22,7 @@ def masked(value: Any, on_text: Callable[[str], str]) -> Any:
         return on_text(value)
     if value is None or kind in (int, float, bool):
         return value
-    if hasattr(kind, "get_secret_value"):
+    if is_wrapped(kind):
         return _mask(value)
     if isinstance(value, type):
         return _class_label(value)

@@ -9,6 +9,7 @@ from typing import Any
 from notebookflow.errors import WiringError
 from notebookflow.events.schema import Schema, describe
 from notebookflow.graph.handlers import Handler
+from notebookflow.graph.options import no_such_field
 
 KeyLike = str | Sequence[str] | Callable[[Any], Any]
 
@@ -39,9 +40,7 @@ class Key:
         fields = describe(cls)[0]["fields"]
         for name in self.fields:
             if name not in fields and not hasattr(cls, name):
-                raise WiringError(
-                    f"{stage!r} is keyed by {name!r}, but {cls.__name__} has no such field. It has {', '.join(fields)}."
-                )
+                raise no_such_field(stage, "is keyed by", name, cls, fields)
             if fields.get(name, {}).get("type") in ("list", "set", "dict"):
                 raise WiringError(f"{stage!r} is keyed by {name!r}, a {fields[name]['type']}, which cannot be a key.")
         return [fields.get(name) for name in self.fields]

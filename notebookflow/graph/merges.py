@@ -14,6 +14,7 @@ from notebookflow.graph.derived import fields_of, no_handler, or_none, output_mo
 from notebookflow.graph.handlers import Handler, Returns
 from notebookflow.graph.keys import KeyLike
 from notebookflow.graph.middleware import MiddlewareLike
+from notebookflow.graph.options import no_such_field
 from notebookflow.graph.stages import How, Join, OnError, Stage
 
 
@@ -64,10 +65,7 @@ class Merge(Join):
         annotations = {name: annotation for name, (annotation, _) in ours.items()}
         for field, name in self.copied(reference).items():
             if field not in theirs:
-                raise WiringError(
-                    f"{self.name!r} copies {field!r}, but {reference.__name__} has no such field. "
-                    f"It has {', '.join(theirs)}."
-                )
+                raise no_such_field(self.name, "copies", field, reference, theirs)
             if name in annotations:
                 raise WiringError(
                     f"{self.name!r} would have two fields named {name!r}. Leave the catalog's out of columns=, "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from notebookflow.errors import WiringError
 
 NAME_BYTES_MAX = 72  # Escaped, and with its suffixes, it still fits a file name.
@@ -17,6 +19,10 @@ def check_name(what: str, name: str) -> None:
 def check_choice(option: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise WiringError(f"{option} is one of {', '.join(repr(each) for each in choices if each)}, not {value!r}.")
+
+
+def no_such_field(stage: str, use: str, field: str, cls: type, fields: Iterable[str]) -> WiringError:
+    return WiringError(f"{stage!r} {use} {field!r}, but {cls.__name__} has no such field. It has {', '.join(fields)}.")
 
 
 def positive(option: str, number: int) -> int:

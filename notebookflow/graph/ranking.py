@@ -17,7 +17,7 @@ from notebookflow.graph.declare import stateful
 from notebookflow.graph.derived import fields_of, output_model
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.middleware import MiddlewareLike
-from notebookflow.graph.options import check_choice, positive
+from notebookflow.graph.options import check_choice, no_such_field, positive
 from notebookflow.graph.stages import OnError
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.triggers import Emit, on_eof
@@ -141,7 +141,7 @@ def top_n(
     check_choice("keep", keep, "first", "all")
     fields = {part: annotation for part, (annotation, _) in fields_of(name, event).items()}
     if by not in fields:
-        raise WiringError(f"{name!r} ranks by {by!r}, but {event.__name__} has only {', '.join(fields)}.")
+        raise no_such_field(name, "ranks by", by, event, fields)
     who, keys = None if key is None else Key(key), [Key(each) for each in (per, key) if each is not None]
     for each in keys:
         each.schemas(name, event)

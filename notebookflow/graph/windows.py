@@ -13,6 +13,7 @@ from notebookflow.errors import WiringError
 from notebookflow.events.schema import describe, type_text
 from notebookflow.graph.durations import Duration, duration_text, microseconds
 from notebookflow.graph.handlers import Handler
+from notebookflow.graph.options import no_such_field
 
 Time = str | Callable[[Any], Any]
 
@@ -86,10 +87,7 @@ class Windows:
                     "A time is a datetime, a date, or a number of seconds since 1970."
                 )
         elif not hasattr(cls, self.time):
-            raise WiringError(
-                f"{stage!r} takes its time from {self.time!r}, but {cls.__name__} has no such field. "
-                f"It has {', '.join(fields)}."
-            )
+            raise no_such_field(stage, "takes its time from", self.time, cls, fields)
 
     def __repr__(self) -> str:
         parts = [duration_text(self.size), *[duration_text(self.step)] * (self.kind == "sliding")]

@@ -102,7 +102,7 @@ def test_both_shortcuts_resume_when_declared_again(stop_after):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": "pts"}, "ranks by 'pts', but Score has only player, points, game"),
+        ({"by": "pts"}, "ranks by 'pts', but Score has no such field. It has player, points, game"),
         ({"key": "who"}, "no such field"),
         ({"agg": "sum"}, "needs key="),
         ({"agg": "sum", "key": "game", "by": "player"}, "not a number"),

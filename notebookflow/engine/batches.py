@@ -101,6 +101,16 @@ def failure_at(refs: Refs, index: int, error: BaseException, event: Any = None) 
     return Failure(origin, edge, seq, error, event)
 
 
+def with_events(failures: list[Failure], inputs: Inputs) -> list[Failure]:
+    """Each with its event as it arrived, whatever the handler did to it, if that is among these inputs."""
+    if not failures:
+        return []
+    places = {ref: place for place, ref in enumerate(zip(*inputs.refs[EDGE:].tolist(), strict=True))}
+    found = [places[ref] for each in failures if (ref := each[1:3]) in places]
+    events = iter(inputs.take(np.array(found, np.int64)).fresh() if found else ())
+    return [each._replace(event=next(events)) if each[1:3] in places else each for each in failures]
+
+
 @dataclass(slots=True)
 class Outcome:
     """What became of some inputs. Each one is in exactly one of processed, dropped and failures, or is still held."""

@@ -15,13 +15,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs, failure_at
+from notebookflow.engine.batches import (
+    EDGE,
+    ORIGIN,
+    OWN,
+    SEQ,
+    Failure,
+    Inputs,
+    Operator,
+    Outcome,
+    Refs,
+    failure_at,
+    with_events,
+)
 from notebookflow.engine.effects.ledger import Ledger
 from notebookflow.engine.effects.sites import Site
 from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.inputs.timers import periods
 from notebookflow.engine.operators.folding import Folding
 from notebookflow.engine.operators.joining import Joining
+from notebookflow.engine.operators.slots import Within
 from notebookflow.engine.operators.stateless import Collecting, Mapping, Placeholder
 from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
@@ -31,7 +44,6 @@ from notebookflow.graph.stages import Join, OnError, Sink, Transform
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.topology import Edge, Topology
 from notebookflow.graph.vectorized import Vectorized
-from notebookflow.graph.windows import Window
 
 Queues = defaultdict[str, list[tuple[Events, Refs]]]
 
@@ -53,16 +65,16 @@ class Tick:
     fed_back: Queues = field(default_factory=lambda: defaultdict(list))
 
 
-def fold_for(topology: Topology, name: str, window: Window | None = None) -> Operator:
-    """What folds a stateful stage's inputs: all of them, or those of one window."""
+def fold_for(topology: Topology, name: str, within: Within = None) -> Operator:
+    """What folds a stateful stage's inputs: all of them, or those of some windows."""
     stage = topology.stages[name]
     assert isinstance(stage, Stateful)
     if isinstance(stage, Aggregate):
         from notebookflow.engine.operators.aggregating import Aggregating
 
-        return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), window)
+        return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), within)
     stage = guarded(stage, topology.middleware.get(name, ()))
-    return Folding(stage, topology.codecs[name], topology.definitions.current, window)
+    return Folding(stage, topology.codecs[name], topology.definitions.current, within)
 
 
 def operator_for(topology: Topology, name: str) -> Operator:
@@ -278,11 +290,8 @@ class Machine:
                 self._route(tick, name, outcome, outcome.events)
 
     def _fail(self, tick: Tick, name: str, outcome: Outcome, inputs: Inputs | None) -> None:
-        if inputs is not None:  # A report shows the event as it arrived, whatever the handler did to it.
-            places = {ref: place for place, ref in enumerate(zip(*inputs.refs[EDGE:].tolist(), strict=True))}
-            found = {index: places[ref] for index, each in enumerate(outcome.failures) if (ref := each[1:3]) in places}
-            for index, event in zip(found, inputs.take(np.array(list(found.values()), np.int64)).fresh(), strict=True):
-                outcome.failures[index] = outcome.failures[index]._replace(event=event)
+        if inputs is not None:
+            outcome.failures = with_events(outcome.failures, inputs)
         first = outcome.failures[0]
         if self.ledger and not self.operators[name].keep_going:
             for failure in outcome.failures:

@@ -12,6 +12,7 @@ from notebookflow.graph.effects import CALLER, Caller, Effect
 
 if TYPE_CHECKING:
     from notebookflow.engine.effects.crew import Crew
+    from notebookflow.engine.operators.slots import Within
 
 FirstSeq = Callable[[str, int, int], int]  # For a stage, an edge and an origin: the seq at which that origin begins.
 
@@ -51,6 +52,7 @@ class Site:
         "role",
         "spread",
         "stage",
+        "within",
     )
 
     def __init__(self, keeper: Keeper | None, stage: str, first_seq: FirstSeq) -> None:
@@ -59,6 +61,7 @@ class Site:
         self.first_seq = first_seq
         self.origins: Refs | None = None  # In a window, the origin of each position.
         self.refs: Refs | None = None
+        self.within: Within = None  # Tells its effects from those of the other windows that fold the same input.
         self.role = ""
         self.index: Callable[[], int] | None = None
         self.spread: Callable[[int], Crew] | None = None  # Hands the rest of the batch to that many threads.
@@ -89,8 +92,10 @@ class Site:
         index = self.index()
         if self._invocation is None or self._invocation.index != index:
             origin, edge, seq = self.refs[:LINK, index].tolist()
+            window = self.within[origin] if isinstance(self.within, list) else self.within
+            role = f" {window.start}{self.role}" if window else self.role
             origin = origin if self.origins is None else int(self.origins[origin])
-            place = f"{edge}/{seq - self.first_seq(self.stage, edge, origin)}{self.role}"
+            place = f"{edge}/{seq - self.first_seq(self.stage, edge, origin)}{role}"
             self._invocation = Invocation(index, origin, place, Counter(), Counter())
         return self._invocation
 

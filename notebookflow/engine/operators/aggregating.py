@@ -12,6 +12,7 @@ import pyarrow as pa
 from notebookflow.engine.batches import ORIGIN, Inputs, Outcome, Refs, failure_at, with_link
 from notebookflow.engine.operators.emission import Errors
 from notebookflow.engine.operators.grouping import (
+    Groups,
     Rows,
     Values,
     assemble,
@@ -24,23 +25,22 @@ from notebookflow.engine.operators.grouping import (
     with_one_nan,
 )
 from notebookflow.engine.operators.measures import Batch, measure_for, or_nan
-from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, lineage_of, names_of
+from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, Within, lineage_of, names_of
 from notebookflow.events.codec import Codec, Events, Indices
 from notebookflow.events.records import copy_value
 from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.triggers import always
-from notebookflow.graph.windows import Window
 
 
 class Aggregating(Fold):
     is_columnar = True
     _stage: Aggregate
 
-    def __init__(self, stage: Aggregate, codec: Codec, takes: Codec, window: Window | None = None) -> None:
-        super().__init__(stage, codec)
+    def __init__(self, stage: Aggregate, codec: Codec, takes: Codec, within: Within = None) -> None:
+        super().__init__(stage, codec, within)
         assert takes.only is not None and codec.only is not None
-        self._codec, self._record, self._takes, self._window = codec, codec.only, takes, window
+        self._codec, self._record, self._takes = codec, codec.only, takes
         self._measures = {name: measure_for(takes.only, *column) for name, column in stage.columns.items()}
 
     def state(self) -> Any:
@@ -90,7 +90,7 @@ class Aggregating(Fold):
     def _fold(self, rows: Rows, refs: Refs, undo: Undo) -> Outcome:
         known, emit = len(self._slots), self._stage.emit
         undo.append(lambda: self._slots.forget_from(known))
-        batch = self._batch(rows)
+        batch = self._batch(rows, refs)
         folded = with_link(refs, batch.slots[batch.codes])
         for measure in self._measures.values():
             undo.append(measure.save(batch.slots, known))
@@ -110,12 +110,16 @@ class Aggregating(Fold):
         self._count += len(rows)
         return Outcome(events, lineage, folded, folded=folded)
 
-    def _batch(self, rows: Rows) -> Batch:
-        if not self._stage.key:
+    def _batch(self, rows: Rows, refs: Refs) -> Batch:
+        key = self._stage.key
+        if not key and not self._is_of_many:
             return Batch(rows, np.zeros(len(rows), np.int64), np.array([self._slots[None]]))
-        codes, keys, errors = group(rows, self._stage.key)
+        codes, keys, errors = group(rows, key) if key else Groups(np.zeros(len(rows), np.int64), [None], {})
         if errors:
             raise errors[min(errors)]
+        if self._is_of_many:
+            pairs, firsts = distinct([pa.array(refs[ORIGIN] * len(keys) + codes)])
+            codes, keys = pairs, list(zip(refs[ORIGIN, firsts].tolist(), take(keys, codes[firsts]), strict=True))
         slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.int64, len(keys))
         for place in np.flatnonzero(slots < 0).tolist():
             slots[place] = self._slots[with_one_nan(keys[place])]
@@ -160,12 +164,16 @@ class Aggregating(Fold):
     def _labels(self, slots: list[int]) -> dict[str, Values]:
         """The columns of the key and the window."""
         key, keys = self._stage.key, list(map(self._slots.keys_.__getitem__, slots))
+        if isinstance(self._within, list):
+            windows, keys = [self._within[place] for place, _ in keys], [own for _, own in keys]
+        else:
+            windows = [self._within] * len(keys) if self._within else []
         labels: dict[str, Values] = {
             name: [each[place] for each in keys] if key and key.is_tuple else keys
             for place, name in enumerate(self._stage.key_names)
         }
-        if self._window is not None:
-            labels |= {"window_start": [self._window.start] * len(keys), "window_end": [self._window.end] * len(keys)}
+        if self._within:
+            labels |= {"window_start": [each.start for each in windows], "window_end": [each.end for each in windows]}
         return labels
 
     def _filled(self, name: str, values: Values) -> Values:
@@ -180,7 +188,7 @@ class Aggregating(Fold):
         return self._rows(slots), {}
 
     def end(self, origin: int) -> list[Outcome]:
-        if not self._slots and not self._stage.key and self._window is None:
+        if not self._slots and not self._stage.key and self._within is None:
             self._changed[self._slots[None]] = NO_INPUT
             for measure in self._measures.values():
                 measure.grow(1)

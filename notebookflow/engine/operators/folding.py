@@ -20,21 +20,19 @@ from notebookflow.engine.batches import (
 )
 from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import Errors, extend
-from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, lineage_of, names_of
+from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, Within, lineage_of, names_of
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stateful import NO_INITIAL, Stateful
 from notebookflow.graph.triggers import always
-from notebookflow.graph.windows import Window
 
 
 class Folding(Fold):
-    def __init__(self, stage: Stateful, codec: Codec, current: Current, window: Window | None = None) -> None:
-        super().__init__(stage, codec)
-        self._role = f" {window.start}" if window else ""
+    def __init__(self, stage: Stateful, codec: Codec, current: Current, within: Within = None) -> None:
+        super().__init__(stage, codec, within)
         self._initial = stage.initial if stage.initial is NO_INITIAL else copy_value(stage.initial, {}, current)
-        self._output = self._emitter.listing(_output_of(stage, window))
+        self._output = self._emitter.listing(_output_of(stage, within))
 
     def state(self) -> Any:
         slots = self._slots
@@ -105,12 +103,10 @@ class Folding(Fold):
         stage, known = self._stage, len(self._slots)
         errors: Errors = {}
         slots: list[int] = []
+        keys = map(stage.key.of, events) if stage.key else repeat(None, len(events))
         try:
-            slots += (
-                map(self._slots.__getitem__, map(stage.key.of, events))
-                if stage.key
-                else [self._slots[None]] * len(events)
-            )
+            placed = zip(refs[ORIGIN].tolist(), keys, strict=False) if self._is_of_many else keys
+            slots += map(self._slots.__getitem__, placed)
         except Exception as error:
             errors[len(slots)] = error
         if undo is not None:
@@ -122,7 +118,7 @@ class Folding(Fold):
             tuple[int, int, int]
         ] = []  # For each result of a trigger: the input's position, a slot, its last input.
         site = here()
-        site.refs, site.role = refs, self._role
+        site.refs, site.within, site.role = refs, self._within, ""
         self._loop(events, slots, names, results, due, errors)
 
         lineage = folded
@@ -201,11 +197,15 @@ class Folding(Fold):
         return self._emitter.call(self._snapshot, [slots], keep_going=True)
 
 
-def _output_of(stage: Stateful, window: Window | None) -> Callable[[Any, Any], Any]:
+def _output_of(stage: Stateful, within: Within) -> Callable[[Any, Any], Any]:
     """The stage's output as a function of key and state, whichever of them it takes."""
     if stage.output is None:
         return lambda key, state: state
     function = stage.output.function
-    if window:
-        return lambda key, state: function(key, state, window) if stage.key else function(state, window)
+    if isinstance(within, list):
+        if stage.key:
+            return lambda placed, state: function(placed[1], state, within[placed[0]])
+        return lambda placed, state: function(state, within[placed[0]])
+    if within:
+        return lambda key, state: function(key, state, within) if stage.key else function(state, within)
     return function if stage.key else lambda key, state: function(state)

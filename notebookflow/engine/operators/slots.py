@@ -12,12 +12,16 @@ from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import Emitter, Errors
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.graph.stateful import Stateful
+from notebookflow.graph.windows import Window
 
 UNSEEN: Any = object()
 _EDGES_MAX = 1 << 16  # An input is remembered as one number, its name: seq * _EDGES_MAX + edge.
 NO_INPUT = -_EDGES_MAX
 
 Undo = list[Callable[[], None]]
+# The window that a fold is of, or several that it folds at once. Then each input comes with its window's place in
+# the list where its origin would be, and each slot is that of a place and a key.
+Within = Window | list[Window] | None
 
 
 class Slots(dict[Any, int]):
@@ -42,10 +46,10 @@ class Slots(dict[Any, int]):
 
 
 class Fold(Operator):
-    _role = ""  # Tells its effects from those of the other windows that fold the same input.
-
-    def __init__(self, stage: Stateful, codec: Codec) -> None:
+    def __init__(self, stage: Stateful, codec: Codec, within: Within) -> None:
         self._stage = stage
+        self._within = within
+        self._is_of_many = isinstance(within, list)
         self._emitter = Emitter(codec, stage.returns)
         self._slots = Slots()
         self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
@@ -90,11 +94,12 @@ class Fold(Operator):
         changed, self._changed = self._changed, {}
         if not changed:
             return []
-        lineage, site = lineage_of(origin, np.array(list(changed.values())), list(changed)), here()
-        site.refs, site.role = lineage, f"{self._role} output"
+        origins = [self._slots.keys_[slot][0] for slot in changed] if self._is_of_many else origin
+        lineage, site = lineage_of(origins, np.array(list(changed.values())), list(changed)), here()
+        site.refs, site.within, site.role = lineage, self._within, " output"
         results, errors = self._snapshots(list(changed))
         emitted, makers = self._emitter.pack(results, errors)
-        failures = [Failure(origin, OWN, OWN, errors[index]) for index in sorted(errors)]
+        failures = [Failure(int(lineage[ORIGIN, index]), OWN, OWN, errors[index]) for index in sorted(errors)]
         return [Outcome(emitted, lineage if makers is None else lineage.take(makers, axis=1), failures=failures)]
 
 

@@ -8,18 +8,31 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_right
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from itertools import count, islice, pairwise
-from operator import attrgetter
+from dataclasses import dataclass, replace
+from itertools import islice
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
-from notebookflow.engine.batches import EDGE, LINK, NO_REFS, ORIGIN, SEQ, Inputs, Operator, Outcome, Refs, failure_at
+from notebookflow.engine.batches import (
+    EDGE,
+    LINK,
+    NO_REFS,
+    ORIGIN,
+    SEQ,
+    Inputs,
+    Operator,
+    Outcome,
+    Refs,
+    failure_at,
+    with_events,
+)
 from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import extend
 from notebookflow.engine.windows.event_time import LATEST, EventTime
-from notebookflow.engine.windows.gathering import Gathering
+from notebookflow.engine.windows.gathering import SLOTS_PER_WINDOW, Gathering
+from notebookflow.engine.windows.lending import HeldInputs, lender
 from notebookflow.engine.windows.watermark import Watermark
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.events.records import copy_value
@@ -42,11 +55,11 @@ class _Session:
 class Sessions(Operator):
     failed_before: Collection[tuple[int, int]] = ()  # In a refold, the edge and seq of each input that failed.
 
-    def __init__(self, stage: Stateful, codec: Codec, fold_for: Callable[[Window], Operator]) -> None:
+    def __init__(self, stage: Stateful, codec: Codec, fold_for: Callable[[list[Window]], Operator]) -> None:
         assert stage.window is not None
         self._key, self._gap = stage.key, stage.window.size
         self._codec = codec  # Of its inputs.
-        self._fold_for = fold_for
+        self._fold_for, self._lend = fold_for, lender(stage)
         self._time = EventTime(stage.window)
         self._watermark = Watermark(stage.name, stage.window)
         self._open: dict[Any, list[_Session]] = {}  # Each key's, earliest first.
@@ -141,52 +154,63 @@ class Sessions(Operator):
         sessions[first:stop] = [session]
 
     def _close(self, mark: int, position: int, closed: list[tuple[int, _Session]]) -> None:
+        counts: dict[Any, int] = {}  # A key's sessions close earliest first, and are taken out together.
         while self._ends and self._ends[0][0] <= mark:
             end, arrival, session = heapq.heappop(self._ends)
             if session.held and end < session.end:
                 heapq.heappush(self._ends, (session.end, arrival, session))
             elif session.held:
                 closed.append((position, session))
-                sessions = self._open[session.key]
-                del sessions[0]
-                if not sessions:
-                    del self._open[session.key]
+                counts[session.key] = counts.get(session.key, 0) + 1
+        for key, count in counts.items():
+            del self._open[key][:count]
+            if not self._open[key]:
+                del self._open[key]
 
     def _fold(self, closed: list[tuple[int, _Session]], gathering: Gathering, origins: Indices, late: Refs) -> Outcome:
-        here().origins = origins
-        rows, stops, processed = list[Held](), [0], list[Refs]()
-        for _, session in closed:
+        """Fold the sessions that closed, all at once."""
+        positions, processed = np.array([position for position, _ in closed], np.int64), list[Refs]()
+        outcomes = self._outcomes([session for _, session in closed], origins[positions])
+
+        def placed(refs: Refs) -> Refs:
+            places = refs[ORIGIN]
+            return np.array([positions[places], refs[EDGE], refs[SEQ], (self._closed + places) * SLOTS_PER_WINDOW])
+
+        for outcome in outcomes:
+            folded = None if outcome.folded is None else placed(outcome.folded)
+            gathering.add(0, [Outcome(outcome.events, placed(outcome.lineage), folded=folded)])
+            processed.append(np.vstack([origins[positions[outcome.processed[ORIGIN]]], outcome.processed[EDGE:LINK]]))
+        failures = sorted((failure for outcome in outcomes for failure in outcome.failures), key=attrgetter("origin"))
+        gathering.failures += [failure._replace(origin=int(positions[failure.origin])) for failure in failures]
+        self._closed += len(closed)
+        return gathering.outcome(origins, processed, late)
+
+    def _outcomes(self, sessions: list[_Session], origins: Indices) -> list[Outcome]:
+        """With a session's place in the list for each origin."""
+        rows, sizes = list[Held](), []
+        for session in sessions:
             if self.failed_before:
                 session.held = [held for held in session.held if held[2:4] not in self.failed_before]
-            rows += sorted(session.held)
-            stops.append(len(rows))
-        if rows:
-            _, _, edges, seqs, objects = zip(*rows, strict=True)
-            positions = np.repeat([position for position, _ in closed], np.diff(stops))
-            events, refs = self._codec.encode(list(objects)), np.array([positions, edges, seqs], np.int64)
-        for serial, (position, session), (start, stop) in zip(count(self._closed), closed, pairwise(stops)):
-            if start == stop:
-                continue
-            fold, inputs = (
-                self._fold_for(self._window(session)),
-                Inputs([events.slice(start, stop)], refs[:, start:stop]),
-            )
-            fold.keep_going = self.keep_going
-            outcomes = fold.advance(inputs)
-            gathering.add(serial, outcomes)
-            failures = [failure for outcome in outcomes for failure in outcome.failures]
-            if failures:
-                as_they_came = dict(zip(map(tuple, inputs.refs[EDGE:].T.tolist()), inputs.fresh(), strict=True))
-                gathering.failures += [each._replace(event=as_they_came[each[1:3]]) for each in failures]
-                if not self.keep_going:
-                    break
-            processed += [outcome.processed[:LINK] for outcome in outcomes]
-            if len(failures) < len(inputs):
-                gathering.add_whole(serial, fold.end(position))
-        self._closed += len(closed)
-        outcome = gathering.outcome(origins, processed, late)
-        outcome.processed = np.vstack([origins[outcome.processed[ORIGIN]], outcome.processed[EDGE:]])
-        return outcome
+            session.held.sort()
+            rows += session.held
+            sizes.append(len(session.held))
+        if not rows:
+            return []
+        edges, seqs, objects = (list(map(itemgetter(part), rows)) for part in (2, 3, 4))
+        refs = np.array([np.repeat(np.arange(len(sessions)), sizes), edges, seqs], np.int64)
+        here().origins = origins
+        return self._folded(HeldInputs(self._codec, objects, refs, self._lend), list(map(self._window, sessions)))
+
+    def _folded(self, inputs: Inputs, windows: list[Window]) -> list[Outcome]:
+        fold = self._fold_for(windows)
+        fold.keep_going = self.keep_going
+        outcomes = fold.advance(inputs)
+        failures = with_events([failure for outcome in outcomes for failure in outcome.failures], inputs)
+        if self.keep_going or not failures:
+            return [*(replace(each, failures=[]) for each in outcomes), Outcome(failures=failures), *fold.flush(0)]
+        # The run stops here, but the sessions before this one still emit. Nothing of it may reach `output`.
+        earlier = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < failures[0].origin))
+        return [*(self._folded(earlier, windows) if len(earlier) else []), Outcome(failures=failures)]
 
     def end(self, origin: int) -> list[Outcome]:
         closed = list[tuple[int, _Session]]()

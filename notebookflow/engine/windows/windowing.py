@@ -19,11 +19,10 @@ from notebookflow.engine.effects.sites import here
 from notebookflow.engine.windows.event_time import EventTime, Times
 from notebookflow.engine.windows.gathering import Gathering
 from notebookflow.engine.windows.grid import Grid
+from notebookflow.engine.windows.lending import SharedInputs, lender
 from notebookflow.engine.windows.watermark import Watermark
-from notebookflow.events.codec import Events, Indices
+from notebookflow.events.codec import Indices
 from notebookflow.graph.aggregates import Aggregate
-from notebookflow.graph.handlers import Handler
-from notebookflow.graph.reading import attributes_read
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.windows import Window
 
@@ -40,41 +39,12 @@ class _Pane:
     serial: int = -1  # Windows are numbered as they first fold an input.
 
 
-class _Copies(Inputs):
-    """Inputs that other windows take too. They are built once, if at all, and copied unless they are only read."""
-
-    __slots__ = ("_originals", "_read")
-
-    def __init__(self, share: Inputs, originals: Callable[[], list[Any]], read: frozenset[str] | None) -> None:
-        super().__init__([Events(part.codec, part.array) for part in share.parts], share.refs, share.order)
-        self._originals, self._read = originals, read
-
-    def objects(self) -> list[Any]:
-        if len(self.parts) > 1:
-            return self.fresh()
-        codec, objects = self.parts[0].codec, list(map(self._originals().__getitem__, self.refs[ORIGIN].tolist()))
-        values = {name for name, column in codec.only.fields.items() if not column.mutable} if codec.only else set()
-        return objects if self._read is not None and self._read <= values else codec.copy(objects)
-
-
-def _attributes_read(stage: Stateful) -> frozenset[str] | None:
-    """Those that the stage reads of its events, or None if it might change or keep one."""
-    uses = [attributes_read(stage.handler.function, 1)]
-    if stage.key:
-        uses.append(
-            attributes_read(stage.key.handler.function, 0) if stage.key.handler else frozenset(stage.key.fields)
-        )
-    if isinstance(stage.emit, Handler):
-        uses.append(attributes_read(stage.emit.function, 1))
-    return None if None in uses else frozenset(name for names in uses for name in names or ())
-
-
 class Windowing(Operator):
     def __init__(self, stage: Stateful, fold_for: FoldFor) -> None:
         assert stage.window is not None
         self._is_keyed = stage.key is not None
         self._overlaps = stage.window.size > stage.window.step
-        self._read = _attributes_read(stage)
+        self._lend = lender(stage)
         self._fold_for = fold_for
         self.is_columnar = isinstance(stage, Aggregate) and isinstance(stage.window.time, str)
         self._time = EventTime(stage.window)
@@ -195,7 +165,7 @@ class Windowing(Operator):
             pane = self._panes.get(number) or self._new_pane(number, aware)
             share = inputs.take(rows)
             share.refs[ORIGIN] = rows
-            share = _Copies(share, originals, self._read) if self._overlaps else share
+            share = SharedInputs(share, originals, self._lend) if self._overlaps else share
             pane.fold.keep_going = self.keep_going
             if self._overlaps and self.keep_going:
                 undo.append(pane.fold.checkpoint(share))

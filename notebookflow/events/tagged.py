@@ -148,6 +148,13 @@ def loads(text: str, classes: Classes) -> Any:
     return json.loads(text, object_hook=lambda node: _untag(node, classes) if TAG in node else node)
 
 
+def _needs_no_tags(items: list[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return max(map(int.bit_length, items)) <= _DECIMAL_BITS_MAX
+    return all(map(math.isfinite, items)) if kinds == {float} else kinds <= {str, bool, type(None)}
+
+
 class _Tagger:
     def __init__(self, classes: Classes | None, on_convert: Callable[[], None]) -> None:
         self._classes = classes
@@ -168,7 +175,7 @@ class _Tagger:
             if self._depth > NESTING_MAX:
                 raise Unstorable(f"contains itself, or is nested more than {NESTING_MAX} levels deep")
             if kind is list:
-                return list(map(self.tag, value))
+                return value if _needs_no_tags(value) else list(map(self.tag, value))
             if kind is dict and TAG not in value and all(type(key) is str for key in value):
                 return {key: self.tag(item) for key, item in value.items()}
             if isinstance(value, Enum) or is_record(kind) or is_named_tuple(kind):

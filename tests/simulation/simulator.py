@@ -29,6 +29,8 @@ SMALL_LIMITS = {
     "notebookflow.archive.storage.lane.SEGMENT_BYTES_MAX": 1 << 14,
     "notebookflow.archive.storage.compactor.LOOSE_SEGMENTS_MAX": 2,
     "notebookflow.engine.recovery.checkpointing.SMALL_RUN_ORIGINS": 0,
+    "notebookflow.engine.recovery.checkpointing.FIRST_WORK_SECONDS_MIN": 0,
+    "notebookflow.engine.recovery.checkpointing.WORK_SECONDS_MIN": 0,
     "notebookflow.engine.recovery.checkpointing.RUNNING_SHARE_MAX": 2,
     "notebookflow.engine.recovery.checkpointing.STOPPING_SHARE_MAX": 4,
 }

@@ -18,7 +18,8 @@ from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.writer import Writer
 from notebookflow.engine.batches import Operator
 from notebookflow.engine.recovery.fingerprints import Unreadable
-from notebookflow.engine.recovery.saving import Form, TooLarge
+from notebookflow.engine.recovery.saving import Form
+from notebookflow.engine.recovery.tabulating import TooLarge
 from notebookflow.engine.tick import Machine, operator_for
 from notebookflow.events.collector import collector_paused
 from notebookflow.events.tagged import Unstorable
@@ -29,12 +30,15 @@ from notebookflow.graph.topology import Topology
 # A run below both of these is small: it is refolded whole, which checks every recorded output.
 SMALL_RUN_ORIGINS = 10_000
 SMALL_RUN_SECONDS = 10.0
+# While running, the least work before the first checkpoint, so that a short run pays for none, and between later ones.
+FIRST_WORK_SECONDS_MIN = 3.0
+WORK_SECONDS_MIN = 0.5
 # The most that a checkpoint may cost, as a share of the work that it spares a resume.
 RUNNING_SHARE_MAX = 0.02
 STOPPING_SHARE_MAX = 0.25
 # Guesses, until a checkpoint has been timed.
 FIRST_COST_SECONDS = 0.005
-PART_SECONDS = 1e-6
+PART_SECONDS = 3e-7
 
 START = Checkpoint(0, {}, [], {}, {})
 
@@ -82,8 +86,10 @@ class Checkpointer:
         self._writer = writer
         self._digests: dict[str, str] | None = None
         self._cost = FIRST_COST_SECONDS
+        self._writing = 0.0  # The disk's part of that cost.
         self._rows: Counter[str] = Counter()  # By journal.
         self.work = 0.0  # Seconds since the last checkpoint.
+        self._work_min = FIRST_WORK_SECONDS_MIN
 
     def begin(self) -> None:
         """Note the code before any of it runs. A state is saved only while that is still the code."""
@@ -104,7 +110,7 @@ class Checkpointer:
         """Take one if it is worth its cost. The operators must stand exactly at the last commit."""
         allowed = self.work * (STOPPING_SHARE_MAX if is_stopping else RUNNING_SHARE_MAX)
         is_small = self._machine.origins < SMALL_RUN_ORIGINS and self.work < SMALL_RUN_SECONDS
-        if self._digests and not is_small and allowed >= self._cost:
+        if self._digests and not is_small and allowed >= self._cost and (is_stopping or self.work >= self._work_min):
             try:
                 self.take(emitted, allowed / PART_SECONDS)
             except TooLarge:
@@ -116,17 +122,20 @@ class Checkpointer:
             return  # A file that the manifest lists is never written again.
         with collector_paused(True):
             states = self._states(parts_max)
+        seconds = time.perf_counter() - started
         if states:
-            paused = time.perf_counter()
             writer.sync()  # A checkpoint must never be ahead of what a crash leaves.
-            started += time.perf_counter() - paused  # That sync was due within a second anyway.
+            started = time.perf_counter()  # That sync was due within a second anyway.
             fingerprints = {name: digest for name, digest in (self._digests or {}).items() if name in states}
             rows = dict(self._rows) | {name: emitted.get(name, 0) for name in machine.topology.stages}
             try:
                 self._publish(Checkpoint(machine.origins, rows, sorted(machine.ended), fingerprints, states))
             except OSError as error:
                 log.warning("A checkpoint could not be written, so a resume will take longer: %s", error)
-        self.work, self._cost = 0.0, max(FIRST_COST_SECONDS, time.perf_counter() - started)
+            # One stall of the disk must not put the next checkpoint off by fifty times as long.
+            self._writing = min(time.perf_counter() - started, 2 * max(self._writing, FIRST_COST_SECONDS))
+        self.work, self._work_min = 0.0, WORK_SECONDS_MIN
+        self._cost = max(FIRST_COST_SECONDS, seconds + self._writing)
 
     def _states(self, parts_max: float) -> dict[str, str]:
         states, digests = {}, self._digests or {}

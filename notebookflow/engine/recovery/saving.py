@@ -1,4 +1,4 @@
-"""A stage's state as tagged JSON, only if it would come back exactly: the same types, sharing nothing.
+"""A stage's state as text, only if it would come back exactly: the same types, sharing nothing.
 
 Its classes come from the stage's annotations and initial value. No name in a file is ever imported.
 """
@@ -6,31 +6,20 @@ Its classes come from the stage's annotations and initial value. No name in a fi
 from __future__ import annotations
 
 import contextlib
-import datetime as dt
-from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any, get_args, get_origin, get_type_hints
 
 from notebookflow.engine.recovery.fingerprints import Fingerprint, fingerprint
+from notebookflow.engine.recovery.tabulating import CONTAINERS, Tabulator, rebuilt
 from notebookflow.errors import WiringError
 from notebookflow.events import tagged
 from notebookflow.events.records import IMMUTABLE, Current, is_named_tuple, is_record, record_class
 from notebookflow.events.schema import event_type
-from notebookflow.events.tagged import TEXTUAL, Unstorable
-from notebookflow.events.zones import is_foreign
+from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.ranking import TopN
 from notebookflow.graph.topology import Topology
 from notebookflow.graph.windows import Window
-
-_PLAIN = frozenset({*IMMUTABLE, *TEXTUAL.values()} - {dt.datetime})
-_MAPPINGS = (dict, OrderedDict, Counter)
-_SEQUENCES = (list, tuple, deque)
-_SETS = (set, frozenset)
-
-
-class TooLarge(Exception):
-    """The states have more parts than there is time to save."""
 
 
 class Form:
@@ -63,15 +52,16 @@ class Form:
 
     def dump(self, saved: Any, parts_max: float) -> tuple[str, int]:
         """The text, and how many parts it has. Raises `Unstorable` or `TooLarge`."""
-        audit = _Audit(self._classes, self.code.reached, self._may_share, parts_max)
+        tabulator = Tabulator(self._classes, self.code.reached, self._may_share, parts_max)
         try:
-            audit.check_all([saved])
+            tabulator.add([saved])
         except RecursionError:
             raise Unstorable("contains itself, or is nested too deeply") from None
-        return tagged.dumps(saved, self._classes), audit.parts
+        return tagged.dumps(tabulator.table, self._classes), tabulator.parts
 
     def parse(self, text: str) -> Any:
-        return tagged.loads(text, self._classes)
+        (saved,) = rebuilt(tagged.loads(text, self._classes), self._classes)
+        return saved
 
 
 def _field_hints(cls: Any) -> list[Any]:
@@ -92,89 +82,6 @@ def _types_in(value: Any, seen: set[int]) -> list[type]:
         parts = [getattr(value, name, None) for name in record_class(type(value)).fields]
     elif isinstance(value, dict):
         parts = [*value, *value.values()]
-    elif isinstance(value, _SEQUENCES + _SETS):
+    elif isinstance(value, CONTAINERS):
         parts = value
     return list(dict.fromkeys([type(value), *(cls for part in parts for cls in _types_in(part, seen))]))
-
-
-class _Audit:
-    """Refuses what tagged JSON would convert or take apart, as it may in an event but not in a state."""
-
-    def __init__(self, classes: dict[str, type], outside: Collection[int], may_share: bool, parts_max: float) -> None:
-        self._classes = classes
-        self._seen = set(outside)
-        self._may_share = may_share
-        self._parts_max = parts_max
-        self.parts = 0
-
-    def check_all(self, values: Collection[Any]) -> None:
-        self.parts += len(values)
-        if self.parts > self._parts_max:
-            raise TooLarge
-        if not _PLAIN.issuperset(map(type, values)):
-            for value in values:
-                if type(value) not in _PLAIN:
-                    self._check(value)
-
-    def _check(self, value: Any) -> None:
-        kind = type(value)
-        if kind in _SEQUENCES:
-            self._claim(value, kind is not tuple)
-            self.check_all(value)
-        elif kind in _MAPPINGS:
-            self._claim(value, True)
-            self._check_keys(value)
-            self.check_all(value.values())
-        elif kind in _SETS:
-            self._claim(value, kind is set)
-            self._check_keys(value)
-            if not any(map(_is_salted, value)) and list(kind(sorted(value, key=repr))) != list(value):
-                raise Unstorable("holds a set that would come back in another order")
-        elif kind is dt.datetime:
-            if is_foreign(value.tzinfo):
-                raise Unstorable(f"holds the time zone {value.tzinfo!r}")
-        elif self._classes.get(kind.__name__) is kind:
-            if not isinstance(value, Enum):
-                self._check_record(value)
-        elif kind is not tagged.textual_class(kind.__name__):
-            raise Unstorable(f"holds a {kind.__name__}, which is not a plain value or a class that the stage names")
-
-    def _claim(self, value: Any, is_mutable: bool) -> None:
-        if is_mutable and not self._may_share:
-            if id(value) in self._seen:
-                raise Unstorable(f"holds a {type(value).__name__} that is in another place too")
-            self._seen.add(id(value))
-
-    def _check_keys(self, keys: Collection[Any]) -> None:
-        self.check_all(keys)
-        if not {str, int}.issuperset(map(type, keys)) and any(map(_is_found_by_identity, keys)):
-            raise Unstorable("has a key that equals no copy of itself")
-
-    def _check_record(self, value: Any) -> None:
-        kind, own = type(value), getattr(value, "__dict__", {})
-        if is_named_tuple(kind) and not own:
-            return self.check_all(value)
-        if isinstance(value, (*_SEQUENCES, *_SETS, dict)):
-            raise Unstorable(f"holds a {kind.__name__}, which is a container as well as a record")
-        access = record_class(kind)
-        self._claim(value, not access.frozen)
-        if own.keys() - access.fields or getattr(value, "__pydantic_private__", None) is not None:
-            raise Unstorable(f"holds a {kind.__name__} with attributes beside its fields")
-        self.check_all([getattr(value, name, None) for name in access.fields])
-        if access.has_extra:
-            self.check_all([value.__pydantic_extra__])
-
-
-def _is_salted(member: Any) -> bool:
-    """Its hash, and so the order of its set, differs from one process to the next anyway."""
-    return any(map(_is_salted, member)) if isinstance(member, tuple) else isinstance(member, str | bytes | Enum)
-
-
-def _is_found_by_identity(key: Any) -> bool:
-    kind: Any = type(key)
-    if isinstance(key, tuple | frozenset):
-        return any(map(_is_found_by_identity, key))
-    if is_record(kind):
-        fields = (getattr(key, name, None) for name in record_class(kind).fields)
-        return kind.__eq__ is object.__eq__ or any(map(_is_found_by_identity, fields))
-    return bool(key != key)

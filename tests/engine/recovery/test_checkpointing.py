@@ -230,7 +230,7 @@ def test_a_damaged_one_is_reported_and_passed_over(tmp_path, harm, refolds):
     data = path.read_bytes()
     path.unlink()
     if harm != "missing":
-        path.write_bytes(data.replace(b'"value":4', b'"value":5') if harm == "edited" else data[:-9])
+        path.write_bytes(data.replace(b'["values",[4]]', b'["values",[5]]') if harm == "edited" else data[:-9])
     with pytest.raises(nf.ArchiveError, match=path.name):
         archive.check_integrity()
     assert flow.state(archive, "total")["a"].value == 6

@@ -66,14 +66,18 @@ def remember(secret: object) -> None:
                 _remembered[form] = None
 
 
+def known() -> list[str]:
+    """Every value that this process knows to be a credential."""
+    in_environment = (os.environ[name] for name in os.environ if is_secret_name(name))
+    return [*_remembered.copy(), *(value for value in in_environment if len(value) >= ENVIRONMENT_CHARACTERS_MIN)]
+
+
 def scrub(text: str) -> str:
     """
     >>> scrub("cannot reach postgresql://app:hunter2@db/shop")
     'cannot reach postgresql://app:***@db/shop'
     """
-    in_environment = (os.environ[name] for name in os.environ if is_secret_name(name))
-    known = [*_remembered.copy(), *(value for value in in_environment if len(value) >= ENVIRONMENT_CHARACTERS_MIN)]
-    for secret in sorted(known, key=len, reverse=True):
+    for secret in sorted(known(), key=len, reverse=True):
         text = text.replace(secret, MASK)
     for pattern in _IN_CONTEXT:
         text = pattern.sub(rf"\g<before>{MASK}", text)

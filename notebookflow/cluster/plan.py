@@ -54,7 +54,7 @@ def plan(topology: Topology, key: Key) -> Plan:
 
 def _of_source(source: Source, key: Key, classes: tuple[type, ...]) -> str | None:
     if source.live:
-        return "is live, and each shard must be able to read the same input to its end"
+        return "is live, and the shards start only when their input has been read to its end"
     for cls in classes if source.feed else ():
         try:
             key.schemas(source.name, cls)

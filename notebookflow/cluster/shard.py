@@ -2,100 +2,145 @@
 
 from __future__ import annotations
 
-import json
 import threading
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from notebookflow.archive.archive import Archive
+import numpy as np
+
+from notebookflow.archive.merging import ROW
 from notebookflow.archive.sharded import shard_archive, shard_folder
-from notebookflow.archive.storage import disk, layout
+from notebookflow.archive.storage import layout
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.journal import Cursor
+from notebookflow.cluster.exchange import Exchange
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.cluster.plan import Plan, refusal
-from notebookflow.cluster.shard_feed import ShardFeed
-from notebookflow.cluster.shipping import unpack
+from notebookflow.cluster.shard_feed import Dealt, ShardFeed
 from notebookflow.engine.batches import OWN, Inputs
 from notebookflow.engine.flow import Flow
+from notebookflow.engine.guarding import guards_reading
 from notebookflow.engine.inputs.feeding import End, Fault, Feeder
 from notebookflow.engine.observers import Quiet
-from notebookflow.engine.recovery import comparing
+from notebookflow.engine.recovery import comparing, continuing
+from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.engine.run import Run
-from notebookflow.errors import ArchiveError
-from notebookflow.events.validation import validator_for
+from notebookflow.events.validation import Validator, validator_for
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key
+from notebookflow.graph.stages import Source, Stage
 from notebookflow.graph.topology import Topology
 
-STOP = "stop"  # A file in the run's folder, which asks every shard to stop.
 STOP_POLL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Shard:
-    folder: Path  # The whole run's.
+class Shard(NamedTuple):
+    exchange: Exchange
     number: int
-    count: int
+    inputs: Mapping[str, Dealt]
+
+
+@dataclass(frozen=True)
+class ShardFlow:
+    """A flow as shards are sent it: without its feeds, which only their readers need."""
+
+    settings: Flow
+    stages: Mapping[str, Stage]
+    links: Any
+    labels: Mapping[str, str]
+    key: Key
     plan: Plan
 
-    def run_packed(self, packed: bytes) -> None:
-        self.run(*unpack(packed))
-
-    def run(self, flow: Flow, key: Key) -> None:
-        if not (self.folder / layout.MANIFEST).exists():
-            raise ArchiveError(f"A worker cannot see {self.folder}. Give journals= a folder that all machines share.")
-        flow, earlier = self._own(flow, key), shard_archive(self.folder, self.number)
-        if earlier and earlier.status == "completed":
-            return self._check_input(flow.topology, earlier)
-        with flow.resume(earlier) if earlier else flow.start() as run, run.observed(Quiet()):
-            run.runner.machine.inspect = partial(self._check_keys, key)
-            done = threading.Event()
-            threading.Thread(target=self._watch, args=(run, done), name="notebookflow-shard", daemon=True).start()
-            try:
-                run.finish()
-            finally:
-                done.set()
-
-    def keys_read(self, source: str) -> Path:
-        """The file that says what the shard found in the whole of a source."""
-        return shard_folder(self.folder, self.number) / f"{layout.escape(source)}.keys.json"
-
-    def _own(self, flow: Flow, key: Key) -> Flow:
-        def note(source: str, keys: list[int]) -> None:
-            disk.replace(self.keys_read(source), json.dumps(keys).encode())
-
-        stages = dict(flow.topology.declared)
-        for name, source in flow.topology.sources.items():
-            if isinstance(source.feed, Feed) and name not in self.plan.shared:
-                # One shard records an invalid row. But all stop at it, since any of them may own it once it is mended.
-                reports = self.number == 0 or (source.on_error or flow.on_error) == "stop"
-                stages[name] = replace(source, feed=ShardFeed(source.feed, key, self.number, self.count, reports, note))
-        topology = Topology(stages, flow.topology.links)
-        return flow.changed(topology=topology, journals=shard_folder(self.folder, self.number))
-
-    def _watch(self, run: Run, done: threading.Event) -> None:
-        while not done.wait(STOP_POLL_SECONDS):
-            if (self.folder / STOP).exists():
-                run.stop()
-
-    def _check_keys(self, key: Key, stage: str, inputs: Inputs) -> None:
-        for events in inputs.parts if stage in self.plan.guarded else ():
-            if (foreign := shards_of(key_hashes(key, events), self.count) != self.number).any():
-                value = key.of(events.decode()[foreign.argmax()])
-                reason = f"{stage!r} was given the key {value!r}, which is another shard's"
-                raise refusal(key, f"{reason}, so a stage before it changes the key. Run it without cluster=")
-
-    def _check_input(self, topology: Topology, archive: Archive) -> None:
-        """A shard that has completed can take no more, so its part of the input must be as it was."""
-        history = archive.history()
+    @classmethod
+    def of(cls, flow: Flow, topology: Topology, key: Key, plan: Plan) -> ShardFlow:
+        stages, labels = dict(topology.declared), {}
         for name, source in topology.sources.items():
             if isinstance(source.feed, Feed):
-                validator, journal = validator_for(topology.classes[name][0]), history.journal(name)
-                with closing(Feeder(name, source.feed, validator, history.manifest["identity"])) as feeder:
-                    feeder.reposition(
-                        journal, journal.rows, history, history.counts[layout.count_key(name, OWN, "failed")], 0
-                    )
-                    while not isinstance(item := feeder.take(1), End):
-                        if isinstance(item, Fault) or len(item.events):
-                            raise comparing.refusal(f"{name!r} has gained rows since shard {self.number} completed")
+                gates = tuple(each for each in source.middleware if not guards_reading(each))
+                stages[name], labels[name] = replace(source, feed=None, middleware=gates), source.feed.label
+        return cls(flow.changed(topology=None), stages, topology.links, labels, key, plan)
+
+    def run(self, shard: Shard) -> None:
+        flow, earlier = self._flow(shard), shard_archive(shard.exchange.run, shard.number)
+        if not (earlier and earlier.status == "completed"):
+            with flow.resume(earlier) if earlier else flow.start() as run:
+                run.runner.machine.inspect = partial(self._check_keys, shard)
+                finish(run, shard.exchange)
+
+    def check(self, shard: Shard) -> None:
+        """Refuse input that is not what the shard has recorded, changing nothing."""
+        flow, earlier = self._flow(shard), shard_archive(shard.exchange.run, shard.number)
+        assert earlier is not None
+        topology, history = flow.topology, earlier.history()
+        continuing.check_same_shape(topology, history, flow.describe())
+        history = as_today(topology, history)
+        for name, source in topology.sources.items():
+            if isinstance(source.feed, ShardFeed):
+                validator = validator_for(topology.classes[name][0])
+                _check_events(name, source.feed, validator, history)
+                _check_places(name, source.feed, validator, history)
+
+    def _flow(self, shard: Shard) -> Flow:
+        stages = dict(self.stages)
+        for name, dealt in shard.inputs.items():
+            source = stages[name]
+            assert isinstance(source, Source)
+            records = shard.number == 0 or name in self.plan.shared
+            stops = (source.on_error or self.settings.on_error) == "stop"
+            feed = ShardFeed(shard.exchange, dealt, shard.number, records, stops, self.labels[name])
+            stages[name] = replace(source, feed=feed)
+        topology = Topology(stages, self.links)
+        topology.upgrades = self.settings.upgrades
+        return self.settings.changed(topology=topology, journals=shard_folder(shard.exchange.run, shard.number))
+
+    def _check_keys(self, shard: Shard, stage: str, inputs: Inputs) -> None:
+        for events in inputs.parts if stage in self.plan.guarded else ():
+            if (foreign := shards_of(key_hashes(self.key, events), shard.exchange.shards) != shard.number).any():
+                value = self.key.of(events.decode()[foreign.argmax()])
+                reason = f"{stage!r} was given the key {value!r}, which is another shard's"
+                raise refusal(self.key, f"{reason}, so a stage before it changes the key. Run it without cluster=")
+
+
+def finish(run: Run, exchange: Exchange) -> None:
+    """Run to the end, unless the client asks for a stop."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(STOP_POLL_SECONDS):
+            if exchange.stop.exists():
+                run.stop()
+
+    threading.Thread(target=watch, name="notebookflow-shard", daemon=True).start()
+    try:
+        with run.observed(Quiet()):
+            run.finish()
+    finally:
+        done.set()
+
+
+def _check_events(name: str, feed: ShardFeed, validator: Validator, history: History) -> None:
+    journal, rejected = history.journal(name), history.counts[layout.count_key(name, OWN, "failed")]
+    with closing(Feeder(name, feed, validator, history.manifest["identity"])) as feeder:
+        feeder.reposition(journal, journal.rows, history, rejected, 0)
+        while name in history.ended and not isinstance(item := feeder.take(1), End):
+            if isinstance(item, Fault):
+                raise comparing.refusal(f"{name!r} cannot be read again: {item.failure.error}")
+            if len(item.events):
+                raise comparing.refusal(f"{name!r} has gained rows since shard {feed.shard} read it to its end")
+
+
+def _check_places(name: str, feed: ShardFeed, validator: Validator, history: History) -> None:
+    """A shard's own rows may be the same though another's have come or gone between them."""
+    recorded = Cursor(history.journal(name))
+    for chunk in feed.chunks(validator.codec):
+        if batches := recorded.read(len(chunk.envelope.get(ROW, ()))):
+            before = np.concatenate([batch[ROW].to_numpy() for batch in batches])
+            now = chunk.envelope[ROW].to_numpy()[: len(before)]
+            if (moved := before != now).any():
+                where = f"seq {before[moved][0]} is now seq {now[moved][0]}"
+                raise comparing.refusal(f"the input of {name!r} has changed: {where}")
+        if recorded.peek() is None:
+            return

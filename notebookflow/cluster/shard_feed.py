@@ -1,74 +1,76 @@
-"""A feed that keeps one shard's keys. It reads and validates every row, since a key is known only once it is valid.
+"""A shard's rows of one source, from the exchange. They are valid already.
 
 It gives no positions, so a resume reads it from the start and compares it with the journal.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.merging import ROW
-from notebookflow.archive.storage.filenames import FILE
-from notebookflow.cluster.partition import key_hashes, shards_of
-from notebookflow.engine.batches import OWN, Failure
-from notebookflow.engine.inputs.feeding import End, Fault, Feeder
+from notebookflow.cluster.exchange import EVENTS, Exchange, Receipt, lane_batches, rejections
+from notebookflow.engine.effects.raising import recorded_error
+from notebookflow.engine.failures import raised_elsewhere
 from notebookflow.errors import InvalidInput
+from notebookflow.events.codec import Codec, Events
 from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Reader, Rejected
 from notebookflow.graph.iterables import Chunks
-from notebookflow.graph.keys import Key
-
-READ_ROWS = 16_384
 
 
-class _Whole(Feeder):
-    """Hands each invalid row on as it is, for the shard's own feeder to report."""
+class Dealt(NamedTuple):
+    """A source, as it lies in the exchange."""
 
-    @property
-    def file(self) -> str | None:
-        return self._file
-
-    def _reject(self, rejected: Rejected) -> Iterator[Fault]:
-        self._rejected += 1
-        yield Fault(self.source, Failure(OWN, OWN, OWN, InvalidInput(rejected.place), rejected), is_row=True)
+    receipts: Sequence[Receipt]
+    recorded: int  # How many of its invalid rows the first shard has recorded already.
 
 
 @dataclass
 class ShardFeed(Feed):
-    whole: Feed
-    key: Key
-    number: int
-    count: int
-    reports_invalid: bool
-    on_end: Callable[[str, list[int]], None]  # Told the source, and the count and a checksum of all the keys read.
-
-    def __post_init__(self) -> None:
-        self.label, self.columns = self.whole.label, self.whole.columns
-
-    def unavailable(self) -> str | None:
-        return self.whole.unavailable()
+    exchange: Exchange
+    dealt: Dealt
+    shard: int
+    records: bool  # This shard's journal gets the source's invalid rows.
+    stops: bool  # An invalid row stops the run. It stops every shard, as any may own the row once it is mended.
+    label: str = ""
 
     def open(self, context: FeedContext) -> Reader:
-        return Chunks(self._chunks(context))
+        return Chunks(self.chunks(context.validator.codec))
 
-    def _chunks(self, context: FeedContext) -> Iterator[Chunk]:
-        rows = checksum = 0
-        with closing(_Whole(context.source, self.whole, context.validator, context.identity)) as feeder:
-            while not isinstance(item := feeder.take(READ_ROWS), End):
-                if isinstance(item, Fault):
-                    if not item.is_row:
-                        raise item.failure.error
-                    if self.reports_invalid:
-                        yield Chunk([], rejected=item.failure.event)
-                elif len(item.events):
-                    hashes = key_hashes(self.key, item.events)
-                    mine = np.flatnonzero(shards_of(hashes, self.count) == self.number)
-                    envelope = {name: it.take(mine) for name, it in (item.envelope or {}).items() if name != FILE}
-                    envelope[ROW] = pa.array(rows + mine)
-                    rows, checksum = rows + len(hashes), (checksum + int(hashes.sum())) % 2**64
-                    yield Chunk(item.events.take(mine), envelope=envelope, file=feeder.file)
-        self.on_end(context.source, [rows, checksum])
+    def chunks(self, codec: Codec) -> Iterator[Chunk]:
+        rows = rejected = 0
+        for receipt in self.dealt.receipts:
+            invalid = self._invalid(receipt, rows, rejected)
+            due = next(invalid, None)
+            for batch in lane_batches(self.exchange, receipt, self.shard):
+                places, start = batch[ROW].to_numpy(), 0
+                while due and (stop := int(np.searchsorted(places, due[0]))) < len(batch):
+                    yield _chunk(codec, batch[start:stop], rows, due[1])
+                    start, due = stop, next(invalid, None)
+                yield _chunk(codec, batch[start:], rows)
+            while due:
+                yield Chunk([], rejected=due[1])
+                due = next(invalid, None)
+            if isinstance(error := receipt.error, InvalidInput):
+                raise InvalidInput(str(error), error.problems)
+            if error:
+                raise raised_elsewhere(recorded_error(error[0], {}), error[1])
+            rows, rejected = rows + receipt.rows, rejected + receipt.rejected
+
+    def _invalid(self, receipt: Receipt, rows: int, rejected: int) -> Iterator[tuple[int, Rejected]]:
+        """Those that concern this shard. `rows` and `rejected` count what the earlier parts had."""
+        if self.records or self.stops:
+            for number, (before, each) in enumerate(rejections(self.exchange, receipt), rejected):
+                if self.records or number >= self.dealt.recorded:
+                    yield before, each._replace(row=rows + before + number)
+
+
+def _chunk(codec: Codec, batch: pa.RecordBatch, first: int, rejected: Rejected | None = None) -> Chunk:
+    envelope = dict(zip(batch.schema.names, batch.columns, strict=True))
+    events = Events(codec, envelope.pop(EVENTS))
+    envelope[ROW] = pa.array(batch[ROW].to_numpy() + first)
+    return Chunk(events, envelope=envelope, rejected=rejected)

@@ -1,11 +1,14 @@
-"""The client's part of a sharded run: it writes the manifest, submits a task for each shard, and touches no event."""
+"""The client's part of a sharded run: it has the input read and the shards run, and touches no event."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diffs.comparison import WHOLE_EVENT, WHOLE_STAGE
@@ -14,9 +17,14 @@ from notebookflow.archive.sharded import ShardedArchive, shard_folder
 from notebookflow.archive.storage import disk, layout
 from notebookflow.archive.storage.manifest import Manifest, read_manifest, write_manifest
 from notebookflow.archive.storage.writer import claim, now, seal
-from notebookflow.cluster.plan import plan, refusal
-from notebookflow.cluster.shard import STOP, Shard
-from notebookflow.cluster.shipping import pack
+from notebookflow.cluster.exchange import Exchange
+from notebookflow.cluster.parts import split
+from notebookflow.cluster.plan import plan
+from notebookflow.cluster.reading import Job, PartReader
+from notebookflow.cluster.shard import Shard, ShardFlow
+from notebookflow.cluster.shard_feed import Dealt
+from notebookflow.cluster.shipping import Remote
+from notebookflow.engine.batches import OWN
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.recovery import comparing
 from notebookflow.errors import InvalidInput, ResumeError, WiringError
@@ -25,6 +33,8 @@ from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.options import positive
 from notebookflow.graph.topology import Topology
 
+PARTS_PER_SHARD = 2  # More than one, so that a slow worker can be left fewer.
+
 
 class ShardedRun:
     """What `flow.resume` gives for a sharded archive. It cannot be stepped or played: `finish()` runs it to the end."""
@@ -32,13 +42,18 @@ class ShardedRun:
     def __init__(self, flow: Flow, topology: Topology, cluster: Any, key: Key) -> None:
         if cluster is not None and not hasattr(cluster, "nthreads"):
             raise WiringError(f"cluster= takes a dask.distributed.Client, not a {type(cluster).__name__}.")
-        self.flow, self._topology, self._cluster, self._key = flow, topology, cluster, key
-        self.plan = plan(topology, key)
+        self.flow, self.plan = flow, plan(topology, key)
+        remote = partial(Remote, cluster=cluster, flow=flow.name, topology=topology)
+        self._readers: dict[str, tuple[Feed, Remote]] = {}
         for name, source in topology.sources.items():
-            if isinstance(source.feed, Feed) and (cause := source.feed.unavailable()):
-                raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
-        self._packed = b"" if cluster is None else pack(flow, topology, key)
-        self.archive: Archive
+            if isinstance(source.feed, Feed):
+                if cause := source.feed.unavailable():
+                    raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
+                stops = (source.on_error or flow.on_error) == "stop"
+                reader = PartReader(source, topology.classes[name][0], None if name in self.plan.shared else key, stops)
+                self._readers[name] = source.feed, remote(reader)
+        self._shards = remote(ShardFlow.of(flow, topology, key, self.plan))
+        self.archive: ShardedArchive
 
     @property
     def status(self) -> str:
@@ -47,31 +62,30 @@ class ShardedRun:
     def finish(self) -> Archive:
         """Run each shard that has not completed. If some fail, the others go on, and the first failure is raised."""
         folder, count = self.archive.path, self.archive.manifest["shards"]["count"]
-        shards = [Shard(folder, number, count, self.plan) for number in range(count)]
-        with _writing(folder):
-            (folder / STOP).unlink(missing_ok=True)
-            if self._cluster is None:
-                for shard in shards:
-                    shard.run(self.flow, self._key)
-            else:
-                self._submit(shards)
-            for name, source in self._topology.sources.items():
-                is_split = source.feed is not None and name not in self.plan.shared
-                if is_split and len({shard.keys_read(name).read_text() for shard in shards}) > 1:
-                    reason = f"{name!r} gave the shards different rows. Write them to a file first, and read that"
-                    raise refusal(self._key, reason)
+        if self.archive.manifest["status"] == "completed":
+            return self.archive
+        with _writing(folder), _exchange(folder, count) as exchange:
+            started = self.archive.shards
+            counts = started[0].history().counts if 0 in started else Counter()
+            inputs = {
+                name: self._read(feed, reader, exchange, counts[layout.count_key(name, OWN, "failed")])
+                for name, (feed, reader) in self._readers.items()
+            }
+            shards = [Shard(exchange, number, inputs) for number in range(count)]
+            self._shards.all("check", [shards[number] for number in started])  # A refusal comes before any goes on.
+            self._shards.all("run", shards)
         return self.archive
 
-    def _submit(self, shards: list[Shard]) -> None:
-        futures = [self._cluster.submit(shard.run_packed, self._packed, pure=False) for shard in shards]
-        try:
-            errors = [future.exception() for future in futures]
-        except KeyboardInterrupt:
-            (self.archive.path / STOP).touch()
-            self._cluster.cancel(futures)
-            raise
-        for error in filter(None, errors):
-            raise error
+    def _read(self, feed: Feed, reader: Remote, exchange: Exchange, recorded: int) -> Dealt:
+        """Have a source read into the exchange, as far as a run in one process would read it."""
+        parts = split(feed, exchange.shards * PARTS_PER_SHARD, partial(reader.all, "cuts"))
+        receipts = []
+        with closing(reader.each("read", [Job(exchange, part, recorded) for part in parts])) as results:
+            for receipt in results:
+                receipts.append(receipt)
+                if receipt.is_last:
+                    break
+        return Dealt(receipts, recorded)
 
 
 def run(flow: Flow, topology: Topology, manifest: Manifest, cluster: Any, by: KeyLike | None, count: Any) -> Archive:
@@ -149,3 +163,20 @@ def _writing(folder: Path) -> Iterator[None]:
             write_manifest(folder, manifest | {"status": status, "ended": now()})
     finally:
         held.release()
+
+
+@contextmanager
+def _exchange(folder: Path, shards: int) -> Iterator[Exchange]:
+    """A new folder each time, as today's input and validators may differ, and an earlier task may still be writing."""
+    exchange = Exchange(folder, uuid4().hex, shards)
+    exchange.stop.unlink(missing_ok=True)
+    exchange.remove_all()
+    exchange.folder.mkdir(parents=True)
+    try:
+        yield exchange
+    except KeyboardInterrupt:
+        exchange.stop.touch()
+        raise
+    finally:
+        if not exchange.stop.exists():  # Shards read it until they have stopped.
+            exchange.remove_all()

@@ -1,4 +1,4 @@
-"""A flow as bytes for a worker: its stages and their code, without the rest of the notebook that defined them."""
+"""Work for a cluster's workers: stages and their code, without the rest of the notebook that defined them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import contextlib
 import copy
 import dataclasses
 import io
-import os
+import linecache
 import pickle
 import threading
+from collections.abc import Generator, Iterable
 from typing import Any, get_type_hints
 
-from notebookflow.connectors.files import FileFeed
-from notebookflow.engine.flow import Flow
+from notebookflow import secrecy
 from notebookflow.engine.operators.errands import CodePacker
 from notebookflow.errors import WiringError
 from notebookflow.graph.handlers import Handler
-from notebookflow.graph.keys import Key
 from notebookflow.graph.stages import Transform
 from notebookflow.graph.topology import Topology
 
@@ -31,8 +30,6 @@ class _Packer(CodePacker):
             return object.__new__, (type(value),), vars(value) | {"globals": self.classes}
         if isinstance(value, Transform) and value.executor:  # A shard is on a worker already.
             return object.__new__, (type(value),), vars(value) | {"executor": None}
-        if isinstance(value, FileFeed):  # A worker has a working directory of its own.
-            return object.__new__, (type(value),), vars(value) | {"path": os.path.abspath(value.path)}
         if type(value) in _FRESH:
             return _FRESH[type(value)], ()
         if value is dataclasses.MISSING:  # A copy would pass for a field's default.
@@ -53,20 +50,55 @@ def _resolved(cls: Any) -> dict[str, Any]:
     return {"__annotations__": {name: hints[name] for name in cls.__annotations__}, "__dataclass_fields__": fields}
 
 
-def pack(flow: Flow, topology: Topology, key: Key) -> bytes:
+def pack(cargo: Any, flow: str, topology: Topology) -> bytes:
     packer = _Packer(packed := io.BytesIO())
     taken = [edge.classes for edges in topology.inputs.values() for edge in edges]
     packer.classes = {cls.__qualname__: cls for classes in (*topology.classes.values(), *taken) for cls in classes}
     try:
-        packer.dump((flow.changed(topology=None), copy.copy(topology.declared), topology.links, key))
+        packer.dump(cargo)
     except (TypeError, pickle.PicklingError) as error:
         raise WiringError(
-            f"Flow {flow.name!r} cannot be sent to the workers: {error}. Give a source a file, a list or a generator "
-            "function rather than a generator, and open connections inside the handler that uses them."
+            f"Flow {flow!r} cannot be sent to the workers: {error}. Give a source a file, a list or a generator "
+            "function rather than a generator, name a database by its URL, and open connections inside the handler "
+            "that uses them."
         ) from error
-    return packed.getvalue()
+    data = packed.getvalue()
+    # A worker must mask the credentials that the cargo holds. It is told of no others.
+    secrets = [each for each in secrecy.known() if each.encode(errors="surrogatepass") in data]
+    return pickle.dumps((data, packer.cells, secrets))
 
 
-def unpack(packed: bytes) -> tuple[Flow, Key]:
-    flow, stages, links, key = pickle.loads(packed)
-    return flow.changed(topology=Topology(stages, links)), key
+def _call(packed: bytes, method: str, job: Any) -> Any:
+    """The cargo is unpacked inside the task, where a missing module is an error and breaks no worker."""
+    cargo, cells, secrets = pickle.loads(packed)
+    for secret in secrets:
+        secrecy.remember(secret)
+    linecache.cache.update(cells)
+    return getattr(pickle.loads(cargo), method)(job)
+
+
+class Remote:
+    """An object whose methods are called on a cluster's workers or, without a cluster, here."""
+
+    def __init__(self, cargo: Any, cluster: Any, flow: str, topology: Topology) -> None:
+        self._cargo, self._cluster = cargo, cluster
+        self._packed = b"" if cluster is None else pack(cargo, flow, topology)
+
+    def each(self, method: str, jobs: Iterable[Any]) -> Generator[Any, None, None]:
+        """The results in order. The first failure is raised once the other jobs are done. Closing cancels them."""
+        if self._cluster is None:
+            yield from map(getattr(self._cargo, method), jobs)
+            return
+        futures = [self._cluster.submit(_call, self._packed, method, job, pure=False) for job in jobs]
+        try:
+            for future in futures:
+                if error := future.exception():
+                    for other in futures:
+                        other.exception()
+                    raise error
+                yield future.result()
+        finally:
+            self._cluster.cancel(futures)  # While they are held, Dask would run a dead worker's finished ones again.
+
+    def all(self, method: str, jobs: Iterable[Any]) -> list[Any]:
+        return list(self.each(method, jobs))

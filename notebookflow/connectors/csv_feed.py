@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,8 +16,9 @@ import pyarrow as pa
 from notebookflow.connectors import csv_records
 from notebookflow.connectors.csv_cells import Cells, Conventions
 from notebookflow.connectors.csv_header import HEAD_BYTES, Header, find_header, guess_titles
-from notebookflow.connectors.csv_records import Block, count_lines
+from notebookflow.connectors.csv_records import Block
 from notebookflow.connectors.files import FileFeed, Parsed, open_bytes
+from notebookflow.connectors.spans import WHOLE, Cut, Span, count_lines, is_scannable, scan_bytes, spaced
 from notebookflow.errors import WiringError
 from notebookflow.events.models import columns_named, make_model
 from notebookflow.graph.feeds import Feed, FeedContext
@@ -36,13 +39,39 @@ class CsvFeed(FileFeed):
         self._delimiter, self._header, self._names = delimiter, header, names
         self._decimal, self._dayfirst = decimal, dayfirst
 
-    def parse(self, path: Path, stream: IO[bytes], context: FeedContext) -> Iterator[Parsed]:
-        header, blocks = self._read(path, stream, context.validator.cls)
+    def parse(self, path: Path, stream: IO[bytes], context: FeedContext, span: Span = WHOLE) -> Iterator[Parsed]:
+        header, blocks = self._read(path, stream, context.validator.cls, span)
         if header is None:
             return
-        with closing(self._read_again(path, context.validator.cls)) as again:
+        with closing(self._read_again(path, span.base, context.validator.cls)) as again:
             cells = Cells(header, Conventions(header, again), context.validator, self._decimal, self._dayfirst)
             yield from (cells.parsed(block) for block in blocks if block.last_line > context.position)
+
+    def cuts(self, path: Path, stream: IO[bytes], cls: type, size: int) -> Iterator[Cut]:
+        """Whether a line end is within quotes depends on all that precedes it, so records are found from the top."""
+        if not is_scannable(stream, self.encoding):
+            return
+        header, text = self._head(path, self._decoder(path, stream), cls)
+        if header is None:
+            return
+        stream.seek(0)
+        head, offset, above = stream.read(HEAD_BYTES), 0, count_lines(text[: header.end])
+        for end in islice(re.finditer(csv_records.LINE_END.encode(), head), above):
+            offset = end.end()
+        if not above and self.encoding == "utf-8-sig":  # The decoder drops one byte order mark, and `_head` another.
+            offset = len(head) - len(head.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8))
+        stream.seek(offset)
+
+        def read(_: int) -> str:
+            return stream.read(scan_bytes(size)).decode("latin-1")  # A character for each byte.
+
+        def starts(offset: int) -> Iterator[Cut]:
+            for run, line, _ in csv_records.runs(str(path), "", read, above + 1, header.dialect):
+                if line > above + 1 and not run.startswith("\xef\xbb\xbf"):  # It would pass for a byte order mark.
+                    yield Cut(line - 1, offset)
+                offset += len(run)
+
+        yield from spaced(starts(offset), size)
 
     def text_columns(self) -> Iterator[dict[str, pa.Array]]:
         """The cells of every file by title, a block at a time, for when there is no model yet."""
@@ -62,27 +91,38 @@ class CsvFeed(FileFeed):
                     cells = block.cells.filter(~csv_records.blank_rows(block.cells, len(block.cells)))
                     yield {key: cells.column(at).combine_chunks() for at, key in sorted(keys.items())}
 
-    def _read_again(self, path: Path, cls: Any) -> Generator[Block, None, None]:
-        with open_bytes(path) as stream:
+    def _read_again(self, path: Path, base: Path, cls: Any) -> Generator[Block, None, None]:
+        with open_bytes(base / path) as stream:
             yield from self._read(path, stream, cls)[1]
 
-    def _read(self, path: Path, stream: IO[bytes], cls: Any) -> tuple[Header | None, Iterator[Block]]:
-        read = self._decoder(path, stream)
+    def _head(self, path: Path, read: Callable[[int], str], cls: Any) -> tuple[Header | None, str]:
         text = read(HEAD_BYTES).removeprefix("\ufeff")
-        header = find_header(str(path), text, cls, self._delimiter, self._header, self._names)
+        return find_header(str(path), text, cls, self._delimiter, self._header, self._names), text
+
+    def _read(
+        self, path: Path, stream: IO[bytes], cls: Any, span: Span = WHOLE
+    ) -> tuple[Header | None, Iterator[Block]]:
+        header, text = self._head(path, read := self._decoder(path, stream), cls)
         if header is None:
             return None, iter(())
-        line = count_lines(text[: header.end]) + 1
+        if span.start.offset or span.stop:
+            stream.seek(span.start.offset)
+            read = self._decoder(path, stream, span)
+            text = "" if span.start.offset else read(HEAD_BYTES).removeprefix("\ufeff")
+        line = (span.start.line or count_lines(text[: header.end])) + 1
         return header, csv_records.blocks(str(path), text[header.end :], read, line, header.dialect, header.titles)
 
-    def _decoder(self, path: Path, stream: IO[bytes]) -> Callable[[int], str]:
-        """A function that gives the text of some more bytes, and the empty string at the end."""
-        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
+    def _decoder(self, path: Path, stream: IO[bytes], span: Span = WHOLE) -> Callable[[int], str]:
+        """A function that gives the text of some more bytes, and the empty string at the end of the span."""
+        decoder, line = codecs.getincrementaldecoder(self.encoding)(), span.start.line + 1
+
+        def more(size: int) -> bytes:
+            return stream.read(min(size, span.stop.offset - stream.tell()) if span.stop else size)
 
         def read(size: int) -> str:
             nonlocal line
             try:
-                while not (text := decoder.decode(data := stream.read(size), not data)) and data:
+                while not (text := decoder.decode(data := more(size), not data)) and data:
                     pass
             except UnicodeDecodeError as error:
                 line += error.object.count(b"\n", 0, error.start)

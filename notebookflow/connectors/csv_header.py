@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from pydantic import AliasChoices
 
 from notebookflow.archive.reading.fields import required
-from notebookflow.connectors.csv_records import LINE_END, QUOTED, Dialect, count_lines
+from notebookflow.connectors.csv_records import LINE_END, QUOTED, Dialect
+from notebookflow.connectors.spans import count_lines
 from notebookflow.errors import InvalidInput
 from notebookflow.events.schema import Schema, alternatives, describe, field_annotations
 

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from notebookflow.connectors.files import Malformed
+from notebookflow.connectors.spans import count_lines
 from notebookflow.errors import InvalidInput
 
 BLOCK_BYTES = 1 << 20
@@ -61,14 +62,23 @@ class Dialect:
         return self._padding.sub(r"\1", text) if self.padded else text
 
 
-def count_lines(text: str) -> int:
-    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
-
-
 def blocks(
     file: str, text: str, read: Callable[[int], str], line: int, dialect: Dialect, titles: list[str]
 ) -> Iterator[Block]:
     """The rows of `text`, which starts on `line`, and of all that `read` gives after it."""
+    for run, first, is_paired in runs(file, text, read, line, dialect):
+        if is_paired:
+            yield _block(dialect.unpadded(run), first, dialect, titles)
+        else:
+            message = f"a quote is not closed at the end of its cell, in {reprlib.repr(run.rstrip())}"
+            bad = Malformed(first, "", f'{message}. Within quotes, write " as ""', run.rstrip("\r\n"))
+            yield Block(_parse("", dialect, len(titles))[0], np.zeros(0, np.int64), [bad], first)
+
+
+def runs(
+    file: str, text: str, read: Callable[[int], str], line: int, dialect: Dialect
+) -> Iterator[tuple[str, int, bool]]:
+    """The same text in runs of whole records, each with its first line and whether its quotes pair up."""
     ended = False
     while not ended:
         more = read(BLOCK_BYTES)
@@ -81,15 +91,13 @@ def blocks(
             paired = dialect.records.match(text, start, stop) if '"' in text else None
             end = paired.end() if paired else stop
             if end > start:
-                yield _block(dialect.unpadded(text[start:end]), line, dialect, titles)
+                yield text[start:end], line, True
             elif not ended and dialect.unfinished.match(text, start, stop):
                 break
             else:
                 record = dialect.first(text, start)
                 end = start + len(record)
-                message = f"a quote is not closed at the end of its cell, in {reprlib.repr(record.rstrip())}"
-                bad = Malformed(line, "", f'{message}. Within quotes, write " as ""', record.rstrip("\r\n"))
-                yield Block(_parse("", dialect, len(titles))[0], np.zeros(0, np.int64), [bad], line)
+                yield record, line, False
             start, line = end, line + count_lines(text[start:end])
         text = text[start:]
         if len(text) > RECORD_CHARACTERS_MAX:

@@ -24,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.storage.filenames import LINE, STORED
+from notebookflow.connectors.spans import WHOLE, Cut, Span
 from notebookflow.engine.recovery.comparing import refusal
 from notebookflow.errors import InvalidInput, Problem, WiringError
 from notebookflow.events.codec import Indices
@@ -81,11 +82,24 @@ class FileFeed(Feed):
         self.encoding = "utf-8-sig" if name == "utf-8" else name
 
     @abstractmethod
-    def parse(self, path: Path, stream: IO[bytes], context: FeedContext) -> Iterator[Parsed]:
-        """The rows of one file, a bounded number at a time. `stream` is decompressed already.
+    def parse(self, path: Path, stream: IO[bytes], context: FeedContext, span: Span = WHOLE) -> Iterator[Parsed]:
+        """The rows of a span of one file, a bounded number at a time. `stream` is decompressed already.
 
         `context.position` is the last line that has been read, or 0. Rows up to there may be given or left out.
         """
+
+    @abstractmethod
+    def cuts(self, path: Path, stream: IO[bytes], cls: type, size: int) -> Iterator[Cut]:
+        """Where a file can be cut into spans of about `size` bytes which, read apart, give exactly its rows."""
+
+    def span_chunks(self, path: Path, span: Span, context: FeedContext) -> Iterator[Chunk]:
+        """The rows of a span, without positions."""
+        try:
+            with open_bytes(span.base / path) as stream:
+                for parsed in self.parse(path, stream, replace(context, position=span.start.line), span):
+                    yield from (chunk for chunk, _ in self._split(path, parsed, span.start.line))
+        except READ_ERRORS as error:
+            raise _unreadable(context.source, path, error) from error
 
     def fingerprint(self, path: Path, context: FeedContext) -> Fingerprint:
         return _TextFingerprint(path, self.encoding)
@@ -140,9 +154,7 @@ class FileFeed(Feed):
                 if name != names[-1]:
                     before = _chained(before, name, path)
             except READ_ERRORS as error:
-                advice = " Give the file's encoding= option." if isinstance(error, UnicodeError) else ""
-                cause = f"it cannot be read: {str(error).rstrip('.')}.{advice}"
-                raise InvalidInput(f"{context.source!r}, {path}: {cause}") from error
+                raise _unreadable(context.source, path, error) from error
 
     def _split(self, path: Path, parsed: Parsed, done: int) -> Iterator[tuple[Chunk, int]]:
         """The rows after line `done`, each malformed one as a chunk of its own, with the line that each ends on."""
@@ -163,6 +175,11 @@ class FileFeed(Feed):
 
     def _places(self, path: Path, lines: Indices) -> Callable[[int], str]:
         return lambda row: f"{path}, {self.unit} {lines[row]}"
+
+
+def _unreadable(source: str, path: Path, error: Exception) -> InvalidInput:
+    advice = " Give the file's encoding= option." if isinstance(error, UnicodeError) else ""
+    return InvalidInput(f"{source!r}, {path}: it cannot be read: {str(error).rstrip('.')}.{advice}")
 
 
 def open_bytes(path: Path) -> IO[bytes]:

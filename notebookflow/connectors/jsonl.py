@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from notebookflow.connectors.files import FileFeed, Malformed, Parsed
+from notebookflow.connectors.spans import WHOLE, Cut, Span, count_lines, is_scannable, scan_bytes, spaced
 from notebookflow.errors import InvalidInput
 from notebookflow.events.validation import Validator
 from notebookflow.graph.feeds import Feed, FeedContext
@@ -36,12 +37,17 @@ def read_jsonl(path: str | os.PathLike[str], encoding: str = "utf-8") -> Feed:
 
 
 class JsonLinesFeed(FileFeed):
-    def parse(self, path: Path, stream: IO[bytes], context: FeedContext) -> Iterator[Parsed]:
+    def parse(self, path: Path, stream: IO[bytes], context: FeedContext, span: Span = WHOLE) -> Iterator[Parsed]:
+        before, offset = span.start
+        if offset:
+            stream.seek(offset)
         # Bad bytes are carried to their line, so that the error can name it and the lines before it still count.
         with io.TextIOWrapper(stream, self.encoding, errors="surrogateescape") as text:
-            lines = enumerate(iter(lambda: text.readline(LINE_CHARACTERS_MAX + 1), ""), 1)
+            lines = enumerate(iter(lambda: text.readline(LINE_CHARACTERS_MAX + 1), ""), before + 1)
             rows, size = _Rows(context.validator), 0
-            for number, line in islice(lines, context.position, None):
+            for number, line in islice(
+                lines, context.position - before, span.stop.line - before if span.stop else None
+            ):
                 if error := self._unreadable(line, number, path, context.source):
                     yield rows.parsed()
                     raise error
@@ -50,6 +56,9 @@ class JsonLinesFeed(FileFeed):
                     yield rows.parsed()
                     rows, size = _Rows(context.validator), 0
             yield rows.parsed()
+
+    def cuts(self, path: Path, stream: IO[bytes], cls: type, size: int) -> Iterator[Cut]:
+        return spaced(_line_ends(stream, scan_bytes(size)) if is_scannable(stream, self.encoding) else (), size)
 
     def _unreadable(self, line: str, number: int, path: Path, source: str) -> InvalidInput | None:
         """What is wrong with the file as a whole, if this line shows it."""
@@ -63,6 +72,14 @@ class JsonLinesFeed(FileFeed):
         if number == 1 and "\0" in line:
             return self.undecodable(f"{source!r}, {path}, line 1", 0)
         return None
+
+
+def _line_ends(stream: IO[bytes], stride: int) -> Iterator[Cut]:
+    """One for about every `stride` bytes."""
+    line = 0
+    while (block := stream.read(stride) + stream.readline(LINE_CHARACTERS_MAX)).endswith(b"\n"):
+        line += count_lines(block.decode("latin-1"))
+        yield Cut(line, stream.tell())
 
 
 class _Rows:

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from pydantic import AliasChoices, AliasPath
 
 from notebookflow.connectors.files import BLOCK_BYTES, FileFeed, Fingerprint, Parsed, open_bytes
+from notebookflow.connectors.spans import WHOLE, Cut, Span
 from notebookflow.events.schema import describe
 from notebookflow.graph.feeds import Feed, FeedContext
 
@@ -39,9 +40,23 @@ def read_parquet(path: str | os.PathLike[str]) -> Feed:
 class ParquetFeed(FileFeed):
     unit = "row"
 
-    def parse(self, path: Path, stream: IO[bytes], context: FeedContext) -> Iterator[Parsed]:
+    def parse(self, path: Path, stream: IO[bytes], context: FeedContext, span: Span = WHOLE) -> Iterator[Parsed]:
         for first, table in _tables(stream, context.validator.cls, context.position):
-            yield Parsed(table, np.arange(first + 1, first + 1 + len(table)))
+            rows = table[: span.stop.line - first] if span.stop else table
+            yield Parsed(rows, np.arange(first + 1, first + 1 + len(rows)))
+            if span.stop and first + len(table) >= span.stop.line:
+                return
+
+    def cuts(self, path: Path, stream: IO[bytes], cls: type, size: int) -> Iterator[Cut]:
+        """Between row groups where one ends near enough. A cut within one has its earlier rows decoded twice."""
+        if not stream.seekable():
+            return
+        footer = pq.read_metadata(stream)
+        ends = np.cumsum([footer.row_group(index).num_rows for index in range(footer.num_row_groups)])
+        stride = max(1, -(-footer.num_rows * size // path.stat().st_size))
+        for row in range(stride, footer.num_rows, stride):
+            nearest = int(ends[np.abs(ends - row).argmin()])
+            yield Cut(nearest if 2 * abs(nearest - row) < stride else row)
 
     def fingerprint(self, path: Path, context: FeedContext) -> Fingerprint:
         return _ValuesFingerprint(path, context.validator.cls)

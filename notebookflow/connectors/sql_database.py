@@ -23,6 +23,7 @@ class DatabaseFailed(FlowError):
 
 class Database:
     def __init__(self, con: Any) -> None:
+        self._con = con
         self._is_own = not isinstance(con, sa.Engine)
         self._engine: sa.Engine = _engine_for(con) if self._is_own else con
         url, self.dialect = self._engine.url, self._engine.dialect.name
@@ -31,6 +32,12 @@ class Database:
         if self.dialect == "sqlite" and isinstance(self._engine.pool, sa.SingletonThreadPool):
             raise WiringError("Each thread of a run would get its own in-memory SQLite database. Use a file.")
         self.label = f"{self.dialect} database {Path(url.database or '').name!r}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker of a sharded run makes its own connections."""
+        if not self._is_own:
+            raise TypeError("an SQLAlchemy Engine cannot leave its process")
+        return Database, (self._con,)
 
     def missing_file(self) -> str | None:
         """SQLite would create it, only to find nothing in it."""

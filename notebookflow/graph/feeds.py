@@ -28,6 +28,7 @@ class Rejected(NamedTuple):
     place: str
     problems: Sequence[Problem]
     item: Any = None
+    row: int | None = None  # Its number among the source's rows, if the feed gives only some of those.
 
 
 @dataclass(frozen=True)

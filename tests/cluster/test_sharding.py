@@ -3,12 +3,14 @@
 import datetime as dt
 import os
 import signal
+import uuid
 from dataclasses import dataclass
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, field_validator
 
 import notebookflow as nf
 from notebookflow.cluster.partition import key_hashes
@@ -112,10 +114,83 @@ def test_a_changed_key_fails_the_run(dask_client, tmp_path):
     assert nf.runs(flow).status.tolist() == ["failed"]
 
 
-def test_a_feed_that_differs_between_shards_fails_the_run(dask_client, tmp_path):
-    flow = bank(tmp_path, lambda: [{"account": os.urandom(8).hex(), "shop": 0, "cents": 1}])
-    with pytest.raises(nf.WiringError, match="different rows"):
-        flow.run(cluster=dask_client, partition_by="account")
+def noting(log):
+    """A model that writes down which process validated which row."""
+
+    class Noted(Sale):
+        ticket: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+        @field_validator("cents")
+        @classmethod
+        def note(cls, cents):
+            with log.open("a") as file:
+                file.write(f"{os.getpid()} {cents}\n")
+            return cents
+
+    return Noted
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "generator", "sql"])
+def test_each_row_is_validated_once_and_on_a_worker(dask_client, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)  # The workers stay where they are.
+    pd.DataFrame(SALES).to_json("s.jsonl", orient="records", lines=True)
+    pd.DataFrame(SALES).to_sql("sales", url := f"sqlite:///{tmp_path}/s.db")
+    feeds = {"jsonl": nf.read_jsonl("s.jsonl"), "generator": lambda: (sale for sale in SALES)}
+    feed, model = feeds.get(kind) or nf.read_sql("sales", url, cursor="cents"), noting(log := tmp_path / "log")
+    archive = nf.Flow("f", nf.source("sales", model, feed), journals=tmp_path).run(dask_client, "ticket", shards=3)
+    pids, rows = np.loadtxt(log, int).T
+    assert (sorted(rows), os.getpid() in pids) == (list(range(200)), False)
+    frame = archive.frame("sales", envelope=True)
+    assert frame.cents.tolist() == list(range(200))
+    if kind == "jsonl":
+        assert (set(frame._file), frame._line.tolist()) == ({"s.jsonl"}, list(range(1, 201)))
+    assert sorted(each.name for each in archive.path.iterdir() if each.is_dir()) == ["shards"]
+
+
+def test_an_invalid_row_stops_it_where_it_stops_a_local_run(dask_client, tmp_path):
+    def write(rows):
+        pd.DataFrame(rows[:50]).to_csv(tmp_path / "a.csv", index=False)
+        pd.DataFrame(rows[50:]).to_csv(tmp_path / "b.csv", index=False)
+
+    write([*SALES[:120], SALES[120] | {"cents": "x"}, *SALES[121:170], SALES[170] | {"shop": "y"}, *SALES[171:]])
+    flow, errors = bank(tmp_path, nf.read_csv(tmp_path / "*.csv")), []
+    for options in ({}, {"cluster": dask_client, "partition_by": "account"}):
+        with pytest.raises(nf.InvalidInput, match=r"b\.csv, line 72") as raised:
+            flow.run(**options)
+        errors.append((str(raised.value), raised.value.problems))
+    local, sharded = map(nf.Archive, nf.runs(flow).sort_values("started").path)
+    assert errors[0] == errors[1]
+    assert_same(sharded, local)
+    pd.testing.assert_frame_equal(sharded.errors(), local.errors())
+    for changed in ([SALES[0] | {"cents": 5}, *SALES[1:]], SALES[1:]):
+        write(changed)
+        with pytest.raises(nf.ResumeError, match="has changed"):
+            flow.resume(sharded).finish()
+        assert sharded.events == local.events
+    write(SALES)
+    assert_same(flow.resume(sharded, cluster=dask_client).finish(), flow.run())
+
+
+def test_a_feed_that_raises_fails_the_run_after_its_rows(dask_client, tmp_path):
+    def flaky():
+        yield from SALES[:30]
+        raise ConnectionError("the line dropped")
+
+    with pytest.raises(nf.HandlerError, match="ConnectionError: the line dropped") as raised:
+        bank(tmp_path, flaky).run(dask_client, "account")
+    assert "in flaky" in raised.value.traceback
+    assert nf.runs(tmp_path).events.tolist() == [34]
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_used(dask_client, tmp_path):
+    pd.DataFrame(SALES).to_json(file := tmp_path / "s.jsonl", orient="records", lines=True)
+
+    def key(sale):
+        os.utime(file, ns=(0, 0))
+        return sale.account
+
+    with pytest.raises(nf.InvalidInput, match="changed while workers were reading"):
+        nf.Flow("f", nf.source("sales", Sale, nf.read_jsonl(file)), journals=tmp_path).run(dask_client, key)
 
 
 def total(**options):
@@ -155,17 +230,21 @@ def test_equal_keys_hash_alike_in_every_process():
     assert {int(key_hashes(Key(key), events)[0]) for key in keys} == {0x06B9DF6F * 0x9E3779B97F4A7C15 % 2**64}
 
 
-def test_a_killed_workers_shard_goes_on_elsewhere(dask_client, tmp_path):
-    marker, client = tmp_path / "killed", os.getpid()
+def test_a_killed_workers_part_or_shard_goes_on_elsewhere(dask_client, tmp_path):
+    client = os.getpid()
 
-    def die_once(sale):
-        if sale.cents == 150 and os.getpid() != client and not marker.exists():
-            marker.touch()
+    def die_once(phase, cents):
+        if cents == 150 and os.getpid() != client and not (tmp_path / phase).exists():
+            (tmp_path / phase).touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        return sale
+        return True
 
-    flow = bank(tmp_path, check=die_once, max_batch=10)
+    def read():
+        return (sale for sale in SALES if die_once("reading", sale["cents"]))
+
+    flow = bank(tmp_path, read, lambda sale: die_once("running", sale.cents) and sale, max_batch=10)
     sharded = flow.run(cluster=dask_client, partition_by="account")
+    assert (tmp_path / "reading").exists()
     (resumed,) = [shard for shard in sharded.shards.values() if "resume" in shard.manifest]
     crashed = nf.Archive(resumed.path.with_name(resumed.manifest["resume"]["resumed_from"]))
     assert (crashed.status, len(crashed.frame("running")) > 0) == ("crashed", True)

@@ -216,7 +216,8 @@ class Feeder:
                 yield from self._reject(Rejected(place, problems, item))
 
     def _reject(self, rejected: Rejected) -> Iterator[Fault]:
-        problems = [each._replace(row=self._rows + self._rejected) for each in rejected.problems]
+        row = self._rows + self._rejected if rejected.row is None else rejected.row
+        problems = [each._replace(row=row) for each in rejected.problems]
         self._rejected += 1
         if self._rejected > self._already_rejected:
             error = invalid_input(f"{self.source!r}, {rejected.place}", problems)

@@ -6,7 +6,7 @@ edge's upstream stage and, where there is one, a link (a join's catalog row, or 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -158,10 +158,6 @@ class Operator:
     def flush(self, origin: int) -> list[Outcome]:
         """The stage's timer has fired."""
         return []
-
-    def checkpoint(self, inputs: Inputs) -> Callable[[], None]:
-        """What would take back advancing by these inputs. A fold needs it to run in windows that overlap."""
-        raise NotImplementedError
 
     def save(self) -> Any:
         """All that it remembers, uncopied, as plain containers around the user's values."""

@@ -34,7 +34,7 @@ from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.inputs.timers import periods
 from notebookflow.engine.operators.folding import Folding
 from notebookflow.engine.operators.joining import Joining
-from notebookflow.engine.operators.slots import Within
+from notebookflow.engine.operators.slots import Fold, Within
 from notebookflow.engine.operators.stateless import Collecting, Mapping, Placeholder
 from notebookflow.events.codec import Events, codec_for, concat
 from notebookflow.graph.aggregates import Aggregate
@@ -65,7 +65,7 @@ class Tick:
     fed_back: Queues = field(default_factory=lambda: defaultdict(list))
 
 
-def fold_for(topology: Topology, name: str, within: Within = None) -> Operator:
+def fold_for(topology: Topology, name: str, within: Within = None) -> Fold:
     """What folds a stateful stage's inputs: all of them, or those of some windows."""
     stage = topology.stages[name]
     assert isinstance(stage, Stateful)

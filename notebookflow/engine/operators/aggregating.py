@@ -75,18 +75,6 @@ class Aggregating(Fold):
 
         return self._in_stretches(len(rows), attempt)
 
-    def checkpoint(self, inputs: Inputs) -> Callable[[], None]:
-        known, changed, count = len(self._slots), self._changed.copy(), self._count
-        undo = [measure.save(np.arange(known), known) for measure in self._measures.values()]
-
-        def restore() -> None:
-            self._slots.forget_from(known)
-            self._changed, self._count = changed, count
-            for each in undo:
-                each()
-
-        return restore
-
     def _fold(self, rows: Rows, refs: Refs, undo: Undo) -> Outcome:
         known, emit = len(self._slots), self._stage.emit
         undo.append(lambda: self._slots.forget_from(known))
@@ -105,7 +93,7 @@ class Aggregating(Fold):
             for measure in self._measures.values():
                 measure.fold(batch, None)
             lasts = last_rows(batch.codes, len(batch.slots))
-            self._changed.update(zip(batch.slots.tolist(), names_of(refs.take(lasts, axis=1)).tolist(), strict=True))
+            self._change(batch.slots.tolist(), names_of(refs.take(lasts, axis=1)).tolist())
             events, lineage = None, folded[:, :0]
         self._count += len(rows)
         return Outcome(events, lineage, folded, folded=folded)

@@ -19,7 +19,7 @@ from notebookflow.engine.batches import (
     with_link,
 )
 from notebookflow.engine.effects.sites import here
-from notebookflow.engine.operators.emission import Errors, extend
+from notebookflow.engine.operators.emission import Errors
 from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, Within, lineage_of, names_of
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
@@ -72,19 +72,6 @@ class Folding(Fold):
 
         return self._in_stretches(len(inputs), attempt)
 
-    def checkpoint(self, inputs: Inputs) -> Callable[[], None]:
-        key, known = self._stage.key, len(self._slots)
-        slots: list[int] = []
-        calls = (map(self._slots.get, map(key.of, inputs.objects()), repeat(known))) if key else iter([0])
-        extend(slots, calls, {}, known)
-        changed, restore_states = self._changed.copy(), self._save(slots, known)
-
-        def restore() -> None:
-            restore_states()
-            self._changed = changed
-
-        return restore
-
     def _save(self, slots: list[int], known: int) -> Callable[[], None]:
         states, count = self._slots.states, self._count
         saved = {slot: copy_value(states[slot], {}) for slot in set(slots) if slot < known}
@@ -131,7 +118,7 @@ class Folding(Fold):
         lineage = lineage[:, : len(results)] if makers is None else lineage.take(makers, axis=1)
         failed = min(errors, default=None)
         if failed is None and stage.is_deferred:
-            self._changed.update(zip(slots, names, strict=True))
+            self._change(slots, names)
         failures = [] if failed is None else [failure_at(refs, failed, errors[failed], events[failed])]
         return Outcome(emitted, lineage, folded, [], failures, folded), failed
 

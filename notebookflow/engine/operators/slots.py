@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Operator, Outcome, Refs
+from notebookflow.engine.batches import EDGE, ORIGIN, OWN, SEQ, Failure, Inputs, Operator, Outcome, Refs
 from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import Emitter, Errors
 from notebookflow.events.codec import Codec, Indices
@@ -54,12 +54,44 @@ class Fold(Operator):
         self._slots = Slots()
         self._changed: dict[int, int] = {}  # Slots with something to emit, in first-changed order, to their last input.
         self._count = 0
+        self._trail: Undo | None = None  # While it advances provisionally, how to undo each thing done so far.
 
     def save(self) -> dict[str, Any]:
         return {"changed": [list(self._changed), list(self._changed.values())], "count": self._count}
 
     def load(self, saved: Any) -> None:
         self._changed, self._count = dict(zip(*saved["changed"], strict=True)), saved["count"]
+
+    def provisionally(self, inputs: Inputs) -> tuple[list[Outcome], Callable[[], None]]:
+        """Advance past failures, and also give what takes that back. Windows that overlap need it."""
+        trail = self._trail = Undo()
+        changed, count = self._changed if self._stage.is_deferred else self._changed.copy(), self._count
+
+        def take_back() -> None:
+            for restore in reversed(trail):
+                restore()
+            self._changed, self._count = changed, count
+
+        try:
+            return self.advance(inputs), take_back
+        finally:
+            self._trail = None
+
+    def _change(self, slots: list[int], names: list[int]) -> None:
+        """These slots have something to emit later, and these are their last inputs."""
+        changed = self._changed
+        if self._trail is not None and self._stage.is_deferred:
+            before = dict(zip(slots, map(changed.get, slots), strict=True))
+
+            def restore() -> None:
+                for slot, name in before.items():
+                    if name is None:
+                        del changed[slot]
+                    else:
+                        changed[slot] = name
+
+            self._trail.append(restore)
+        changed.update(zip(slots, names, strict=True))
 
     def _in_stretches(
         self, count: int, attempt: Callable[[int, int, Undo], tuple[Outcome, int | None]]
@@ -75,6 +107,8 @@ class Fold(Operator):
             outcome, failed = attempt(start, stop, undo)
             if failed is None:
                 outcomes.append(outcome)
+                if self._trail is not None:
+                    self._trail += undo
                 start, size = stop, size * 2
                 continue
             for restore in undo:

@@ -16,6 +16,7 @@ import numpy as np
 
 from notebookflow.engine.batches import ORIGIN, Failure, Inputs, Operator, Outcome, failure_at
 from notebookflow.engine.effects.sites import here
+from notebookflow.engine.operators.slots import Fold
 from notebookflow.engine.windows.event_time import EventTime, Times
 from notebookflow.engine.windows.gathering import Gathering
 from notebookflow.engine.windows.grid import Grid
@@ -26,7 +27,7 @@ from notebookflow.graph.aggregates import Aggregate
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.windows import Window
 
-FoldFor = Callable[[Window], Operator]
+FoldFor = Callable[[Window], Fold]
 
 
 @dataclass(slots=True)
@@ -35,7 +36,7 @@ class _Pane:
 
     window: Window
     end: int
-    fold: Operator
+    fold: Fold
     serial: int = -1  # Windows are numbered as they first fold an input.
 
 
@@ -168,8 +169,11 @@ class Windowing(Operator):
             share = SharedInputs(share, originals, self._lend) if self._overlaps else share
             pane.fold.keep_going = self.keep_going
             if self._overlaps and self.keep_going:
-                undo.append(pane.fold.checkpoint(share))
-            folds.append((number, pane, pane.fold.advance(share)))
+                outcomes, take_back = pane.fold.provisionally(share)
+                undo.append(take_back)
+            else:
+                outcomes = pane.fold.advance(share)
+            folds.append((number, pane, outcomes))
         return folds, undo
 
     def _keep_new(self, folds: list[tuple[int, _Pane, list[Outcome]]]) -> None:

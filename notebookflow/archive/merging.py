@@ -6,7 +6,7 @@ Rows of the same origin from several shards, which only an end of input gives, c
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from notebookflow.archive.reading.envelope import NONE, causes, origins_of
 from notebookflow.archive.reading.fields import Field, stored_field
 from notebookflow.archive.reading.reader import Rows, Selection, StageReader, input_edges, stored_numbers
 from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.layout import ERRORS, count_key, side
 from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.events.codec import Events, Indices
 
@@ -35,9 +36,10 @@ def _holding(field: Field, array: pa.Array) -> Field:
 class Merged:
     """A part is a place in `histories`: a shard that has started."""
 
-    def __init__(self, manifest: Manifest, histories: Sequence[History]) -> None:
+    def __init__(self, manifest: Manifest, histories: Sequence[History], deliveries: Mapping[str, History]) -> None:
         self.manifest = manifest
         self.histories = histories
+        self.deliveries = deliveries  # By sink, the run that writes to its destination, if that has started.
         self.shared: set[str] = set(manifest["shards"]["shared"])
         self._readers: dict[str, MergedReader] = {}
 
@@ -82,7 +84,23 @@ class Merged:
                 stage, edge, _ = name.split("/")
                 owner = stage if int(edge) < 0 else input_edges(self.manifest, stage)[int(edge)]["from"]
                 total[name] += 0 if owner in self.shared else count
+        for sink in self.deliveries:
+            for seq in self.passed_over(sink).tolist():
+                came_by, _, _ = self.reader(sink).lineage(seq)
+                total.update({count_key(sink, came_by, "failed"): 1, count_key(sink, came_by, "processed"): -1})
         return total
+
+    def delivered(self, sink: str) -> int:
+        writers = self.having(sink)
+        if sink in self.manifest["shards"]["destinations"]:
+            writers = [self.deliveries[sink]] if sink in self.deliveries else []
+        return sum(history.delivered.get(sink, 0) for history in writers)
+
+    def passed_over(self, sink: str) -> Indices:
+        """The seqs of the rows that a destination failed on."""
+        if sink not in self.deliveries:
+            return np.empty(0, np.int64)
+        return _column(self.deliveries[sink], side(sink, ERRORS), "_parent")
 
     def total(self, count: Callable[[History, str], int]) -> Counter[str]:
         """By stage, the sum of some number over the shards."""
@@ -110,7 +128,15 @@ class MergedReader(StageReader):
 
     @property
     def visible(self) -> int:
-        return sum(reader.visible for reader in self.parts)
+        return self.merged.delivered(self.name) if self.kind == "sink" else len(self._order)
+
+    def lineage(self, seq: int) -> tuple[int, int, int]:
+        """The edge that a row came by, its parent's seq and its origin."""
+        own, _ = self.split(np.array([seq]))
+        part = next(part for part, mine in enumerate(own) if len(mine))
+        rows = self.parts[part].take(own[part])
+        edge, parent, origin = (int(stored_numbers(rows, name, 0)[0]) for name in ("_edge", "_parent", "_origin"))
+        return edge, self.merged.seq(self.upstream[edge], part, parent), self.merged.origin(part, origin)
 
     def seqs_of(self, part: int) -> Indices:
         """The whole's seq for each of a part's."""
@@ -130,7 +156,8 @@ class MergedReader(StageReader):
             return selected
         own, _ = self.split(selected.seqs)
         kept = [self.seqs_of(part)[reader.select(own[part]).seqs] for part, reader in enumerate(self.parts)]
-        return self.take(selected.seqs[np.isin(selected.seqs, np.concatenate(kept))])
+        delivered = np.setdiff1d(np.concatenate(kept), self.merged.passed_over(self.name))
+        return self.take(selected.seqs[np.isin(selected.seqs, delivered)])
 
     def read(self, start: int, stop: int) -> Rows:
         return self.take(np.arange(start, stop, dtype=np.int64))

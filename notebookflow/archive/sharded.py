@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -19,21 +19,27 @@ from notebookflow.archive.reading.reader import StageReader, unknown
 from notebookflow.archive.reading.summary import StageCounts, plural, stage_counts
 from notebookflow.archive.storage import effects, layout
 from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.manifest import generation_of
+from notebookflow.archive.storage.manifest import Manifest, generation_of
 from notebookflow.archive.tracing.lineage import check_seq
 from notebookflow.errors import ArchiveError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Name = TypeVar("Name")
+
 
 def shard_folder(run: Path, number: int) -> Path:
     return run / layout.SHARDS / str(number)
 
 
-def shard_archive(run: Path, number: int) -> Archive | None:
-    """A shard's latest archive, if it has started."""
-    archives = map(Archive, layout.run_paths(shard_folder(run, number) / layout.RUNS))
+def delivery_folder(run: Path, sink: str) -> Path:
+    return run / layout.DELIVERIES / layout.escape(sink)
+
+
+def latest_archive(folder: Path) -> Archive | None:
+    """That of a shard or a delivery, if it has started."""
+    archives = map(Archive, layout.run_paths(folder / layout.RUNS))
     return max(archives, key=lambda archive: generation_of(archive.manifest), default=None)
 
 
@@ -45,20 +51,35 @@ class ShardedArchive(Archive):
     @property
     def shards(self) -> dict[int, Archive]:
         """By number, the ordinary archive of each shard that has started."""
+        return self._started({it: shard_folder(self.path, it) for it in range(self.manifest["shards"]["count"])})
+
+    def _deliveries(self) -> dict[str, Archive]:
+        return self._started({it: delivery_folder(self.path, it) for it in self.manifest["shards"]["destinations"]})
+
+    def _started(self, folders: dict[Name, Path]) -> dict[Name, Archive]:
         manifest = self.manifest
-        found = {number: shard_archive(self.path, number) for number in range(manifest["shards"]["count"])}
+        found = {name: latest_archive(folder) for name, folder in folders.items()}
         if manifest["status"] == "completed" and "replay" not in manifest:
-            for number, archive in found.items():
+            for name, archive in found.items():
                 if archive is None or archive.status != "completed":
-                    raise ArchiveError(f"{shard_folder(self.path, number)} is missing its completed run.")
-        return {number: archive for number, archive in found.items() if archive}
+                    raise ArchiveError(f"{folders[name]} is missing its completed run.")
+        return {name: archive for name, archive in found.items() if archive}
+
+    def _runs(self) -> list[Archive]:
+        return [*self.shards.values(), *self._deliveries().values()]
+
+    def stopped_by(self) -> Manifest:
+        """The `failure` of the first shard or delivery that has one, for the whole run's manifest."""
+        failures = (manifest["failure"] for run in self._runs() if "failure" in (manifest := run.manifest))
+        return next(({"failure": failure | {"origin": -1}} for failure in failures), {})
 
     def merged(self) -> Merged:
         """The commits of every shard so far."""
         if self._merged is None or self._merged.manifest["status"] != "completed":
             manifest = self.manifest
+            deliveries = {sink: run.snapshot() for sink, run in self._deliveries().items()}  # First: they trail.
             histories = [shard.snapshot() for shard in self.shards.values()]
-            self._merged = Merged(manifest, histories or [History(self.path, manifest)])
+            self._merged = Merged(manifest, histories or [History(self.path, manifest)], deliveries)
         return self._merged
 
     def history(self) -> History:
@@ -72,7 +93,7 @@ class ShardedArchive(Archive):
 
     @property
     def digest(self) -> str:
-        return sha256(" ".join(shard.digest for shard in self.shards.values()).encode()).hexdigest()
+        return sha256(" ".join(run.digest for run in self._runs()).encode()).hexdigest()
 
     @property
     def events(self) -> int:
@@ -80,8 +101,8 @@ class ShardedArchive(Archive):
 
     @reading
     def check_integrity(self) -> None:
-        for shard in self.shards.values():
-            shard.check_integrity()
+        for run in self._runs():
+            run.check_integrity()
 
     def readers(self) -> Callable[[str], StageReader]:
         return self.merged().reader
@@ -90,13 +111,26 @@ class ShardedArchive(Archive):
         merged = self.merged()
         counts, rows = merged.counts(), merged.total(lambda history, name: history.journal(name).rows)
         consumed = merged.total(lambda history, name: history.consumed[name])
-        delivered = merged.total(lambda history, name: history.delivered.get(name, 0))
+        delivered = {name: merged.delivered(name) for name in merged.manifest["stages"]}
         return counts, stage_counts(merged.manifest, counts, rows, consumed, delivered)
 
     def _failures(self) -> list[losses.Failure]:
         found: list[losses.Failure] = self._losses(losses.failures)
+        found += [failure for sink in self.merged().deliveries for failure in self._undelivered(sink)]
         fatal = {(each.stage, each.message): each for each in found if each.fatal}  # An invalid row stops every shard.
         return [*(each for each in found if not each.fatal), *fatal.values()]
+
+    def _undelivered(self, sink: str) -> Iterator[losses.Failure]:
+        """A delivery's failures, each with the row's own parent and origin."""
+        merged = self.merged()
+        reader = merged.reader(sink)
+        for failure in losses.failures(merged.deliveries[sink]):
+            if failure.origin is None:
+                yield failure._replace(stage=failure.stage and sink, upstream=None, seq=None)
+            else:  # In a delivery, a row's origin is its seq.
+                edge, seq, origin = reader.lineage(failure.origin)
+                parent: dict[str, Any] = {} if failure.fatal else {"upstream": reader.upstream[edge], "seq": seq}
+                yield failure._replace(origin=origin, **parent)
 
     def _drops(self, stage: str | None) -> list[losses.Drop]:
         return self._losses(lambda history: losses.drops(history, stage))
@@ -123,16 +157,17 @@ class ShardedArchive(Archive):
     def _lineage(self, follow: Callable[..., Any], stage: str, seq: int, to: str | None) -> pd.DataFrame:
         import pandas as pd
 
-        from notebookflow.archive.tracing.lineage_frame import lineage_frame
+        from notebookflow.archive.tracing.lineage_frame import Lineage, lineage_frame
 
         merged = self.merged()
         check_seq(stage, seq)
         (reader := merged.reader(stage)).check_seqs(np.array([seq]))
         own, _ = reader.split(np.array([seq]))
-        frames = []
+        frames, walks = [], []
         for part, history in enumerate(merged.histories):
             for start in own[0 if stage in merged.shared else part]:  # A catalog's row is in every shard.
-                frame = pd.DataFrame(lineage_frame(follow(history, stage, start, to), to))
+                walks.append(walk := follow(history, stage, start, to))
+                frame = pd.DataFrame(lineage_frame(walk, to))
                 if to is None:
                     frame["seq"] = [merged.seq(name, part, at) for name, at in zip(frame.stage, frame.seq, strict=True)]
                 else:
@@ -143,7 +178,18 @@ class ShardedArchive(Archive):
             return whole[~whole.index.duplicated()].sort_index()
         order = {name: place for place, name in enumerate(merged.manifest["stages"])}
         whole = whole.drop_duplicates(["stage", "seq"])
-        return whole.iloc[np.lexsort((whole.seq, whole.stage.map(order)))].reset_index(drop=True)
+        drawn = Lineage(whole.iloc[np.lexsort((whole.seq, whole.stage.map(order)))].reset_index(drop=True))
+        drawn.start, drawn.is_forward, drawn.manifest = (stage, seq), walks[0].forward, merged.manifest
+        drawn.is_partial = any(walk.is_partial for walk in walks)
+        drawn.followed = sorted({edge for walk in walks for edge in walk.followed})
+        drawn.endings = list(
+            dict.fromkeys(
+                ending._replace(seq=merged.seq(ending.stage, merged.histories.index(walk.history), ending.seq))
+                for walk in walks
+                for ending in walk.endings
+            )
+        )
+        return drawn
 
 
 def differences(before: Archive, after: Archive, stage: str | None, key: list[str], rtol: float) -> list[Difference]:

@@ -16,6 +16,7 @@ from notebookflow.graph.triggers import Trigger, always, on_eof
 class Plan(NamedTuple):
     shared: list[str]  # Catalogs and the stages that build them: whole, and the same, in every shard.
     guarded: list[str]  # Stages with state whose input has been through a handler, which could have changed the key.
+    destinations: list[str]  # Sinks with one writer, which get their rows once every shard has completed.
 
 
 def refusal(key: Key, reason: str) -> WiringError:
@@ -40,16 +41,12 @@ def plan(topology: Topology, key: Key) -> Plan:
             reason, has_state = _of_fold(stage, key), True
         elif isinstance(stage, Join) and edges[0].upstream not in shared:
             reason, has_state = _of_join(stage, key), True
-        elif isinstance(stage, Sink) and stage.destination:
-            reason = (
-                f"writes to {stage.destination.describe()}, and a destination has one writer. "
-                "Leave it out, and export the archive afterwards"
-            )
         if reason:
             raise refusal(key, f"{name!r} {reason}")
         if has_state and any(edge.upstream not in topology.sources for edge in edges):
             guarded.append(name)
-    return Plan(shared, guarded)
+    destinations = [name for name, stage in topology.stages.items() if isinstance(stage, Sink) and stage.destination]
+    return Plan(shared, guarded, destinations)
 
 
 def _of_source(source: Source, key: Key, classes: tuple[type, ...]) -> str | None:

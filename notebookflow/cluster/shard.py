@@ -1,4 +1,4 @@
-"""One shard's task. It may be run any number of times, anywhere: it starts its run, resumes it, or finds it done."""
+"""A shard's task, or a delivery's. It can be run again at will: it starts its run, resumes it, or finds it done."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from notebookflow.archive.merging import ROW
-from notebookflow.archive.sharded import shard_archive, shard_folder
+from notebookflow.archive.sharded import latest_archive, shard_folder
 from notebookflow.archive.storage import layout
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.journal import Cursor
+from notebookflow.cluster.delivery import MergedFeed, Withheld, delivery_flow
 from notebookflow.cluster.exchange import Exchange
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.cluster.plan import Plan, refusal
@@ -31,7 +32,7 @@ from notebookflow.engine.run import Run
 from notebookflow.events.validation import Validator, validator_for
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key
-from notebookflow.graph.stages import Source, Stage
+from notebookflow.graph.stages import Sink, Source, Stage
 from notebookflow.graph.topology import Topology
 
 STOP_POLL_SECONDS = 0.2
@@ -64,15 +65,26 @@ class ShardFlow:
         return cls(flow.changed(topology=None), stages, topology.links, labels, key, plan)
 
     def run(self, shard: Shard) -> None:
-        flow, earlier = self._flow(shard), shard_archive(shard.exchange.run, shard.number)
-        if not (earlier and earlier.status == "completed"):
-            with flow.resume(earlier) if earlier else flow.start() as run:
+        if run := _continued(self._flow(shard)):
+            with run:
                 run.runner.machine.inspect = partial(self._check_keys, shard)
-                finish(run, shard.exchange)
+                for deliverer in run.runner.batched:
+                    deliverer.middleware = ()  # It is for the delivery.
+                _finish(run, shard.exchange)
+
+    def deliver(self, job: tuple[Exchange, str]) -> None:
+        """Write the rows that the shards have journaled for one destination."""
+        (exchange, sink), whole = job, self._with(self.stages)
+        feed = MergedFeed(exchange.run, whole.topology, sink)
+        if run := _continued(delivery_flow(whole, exchange.run, sink, feed)):
+            with run:
+                feed.start = run.archive.events
+                _finish(run, exchange)
 
     def check(self, shard: Shard) -> None:
         """Refuse input that is not what the shard has recorded, changing nothing."""
-        flow, earlier = self._flow(shard), shard_archive(shard.exchange.run, shard.number)
+        flow = self._flow(shard)
+        earlier = latest_archive(flow.journals)
         assert earlier is not None
         topology, history = flow.topology, earlier.history()
         continuing.check_same_shape(topology, history, flow.describe())
@@ -92,9 +104,15 @@ class ShardFlow:
             stops = (source.on_error or self.settings.on_error) == "stop"
             feed = ShardFeed(shard.exchange, dealt, shard.number, records, stops, self.labels[name])
             stages[name] = replace(source, feed=feed)
-        topology = Topology(stages, self.links)
+        for name, stage in self.stages.items():
+            if isinstance(stage, Sink) and stage.destination:
+                stages[name] = replace(stage, destination=Withheld(stage.destination.describe()))
+        return self._with(stages).changed(journals=shard_folder(shard.exchange.run, shard.number))
+
+    def _with(self, stages: Mapping[str, Stage]) -> Flow:
+        topology = Topology(dict(stages), self.links)
         topology.upgrades = self.settings.upgrades
-        return self.settings.changed(topology=topology, journals=shard_folder(shard.exchange.run, shard.number))
+        return self.settings.changed(topology=topology)
 
     def _check_keys(self, shard: Shard, stage: str, inputs: Inputs) -> None:
         for events in inputs.parts if stage in self.plan.guarded else ():
@@ -104,7 +122,14 @@ class ShardFlow:
                 raise refusal(self.key, f"{reason}, so a stage before it changes the key. Run it without cluster=")
 
 
-def finish(run: Run, exchange: Exchange) -> None:
+def _continued(flow: Flow) -> Run | None:
+    """The flow's run, started or resumed, unless it has completed."""
+    if (earlier := latest_archive(flow.journals)) is None:
+        return flow.start()
+    return None if earlier.status == "completed" else flow.resume(earlier)
+
+
+def _finish(run: Run, exchange: Exchange) -> None:
     """Run to the end, unless the client asks for a stop."""
     done = threading.Event()
 

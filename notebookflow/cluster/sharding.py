@@ -27,10 +27,11 @@ from notebookflow.cluster.shipping import Remote
 from notebookflow.engine.batches import OWN
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.recovery import comparing
-from notebookflow.errors import InvalidInput, ResumeError, WiringError
+from notebookflow.errors import FlowError, InvalidInput, ResumeError, WiringError
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.options import positive
+from notebookflow.graph.stages import Sink
 from notebookflow.graph.topology import Topology
 
 PARTS_PER_SHARD = 2  # More than one, so that a slow worker can be left fewer.
@@ -74,6 +75,7 @@ class ShardedRun:
             shards = [Shard(exchange, number, inputs) for number in range(count)]
             self._shards.all("check", [shards[number] for number in started])  # A refusal comes before any goes on.
             self._shards.all("run", shards)
+            self._shards.all("deliver", [(exchange, sink) for sink in self.plan.destinations])
         return self.archive
 
     def _read(self, feed: Feed, reader: Remote, exchange: Exchange, recorded: int) -> Dealt:
@@ -96,6 +98,10 @@ def run(flow: Flow, topology: Topology, manifest: Manifest, cluster: Any, by: Ke
         raise WiringError("The cluster has no workers yet. Call client.wait_for_workers(n), or give shards=.")
     shards = {"count": positive("shards=", count), "key": str(key), "fields": key.fields}
     shards |= {"shared": sharded.plan.shared, "sources": topology.finite_sources}
+    shards["destinations"] = sharded.plan.destinations
+    for stage in topology.stages.values():
+        if isinstance(stage, Sink) and stage.destination:
+            stage.destination.check(None)
     sharded.archive = _create(flow, manifest | {"shards": shards})
     return sharded.finish()
 
@@ -120,7 +126,8 @@ def verify(flow: Flow, manifest: Manifest, archive: ShardedArchive) -> Diff:
     before = archive.merged()
     replay = {"replayed_from": archive.manifest["run_id"], "path": str(archive.path), "upto": None, "origins": 0}
     replay |= {"deliver": False, "call_effects": False}
-    after = _create(flow, manifest | {"shards": archive.manifest["shards"], "replay": replay})
+    shards = archive.manifest["shards"] | {"destinations": []}  # A replay delivers nothing.
+    after = _create(flow, manifest | {"shards": shards, "replay": replay})
     with _writing(after.path):
         diffs = [
             flow.changed(journals=shard_folder(after.path, number)).verify(shard)
@@ -151,13 +158,16 @@ def _writing(folder: Path) -> Iterator[None]:
     """Hold the run's lock, and say in its manifest how it ended."""
     held, status = claim(folder), "failed"
     try:
-        manifest = {key: value for key, value in read_manifest(folder).items() if key != "ended"}
+        manifest = {key: value for key, value in read_manifest(folder).items() if key not in ("ended", "failure")}
         write_manifest(folder, manifest | {"status": "running"})
         try:
             yield
             status = "completed"
         except KeyboardInterrupt:
             status = "cancelled"
+            raise
+        except FlowError:
+            manifest |= ShardedArchive(folder).stopped_by()
             raise
         finally:
             write_manifest(folder, manifest | {"status": status, "ended": now()})

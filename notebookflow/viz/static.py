@@ -33,6 +33,7 @@ def archive_html(archive: Archive) -> str:
     """The run's status, its graph with counts, what became of each stage's events, and the failure that stopped it."""
     status, manifest, (_, counts) = archive.status, archive.manifest, archive.counts()
     facts = [plural(archive.events, "source event")]
+    facts += [f"{plural(it['count'], 'shard')} by {it['key']}"] if (it := manifest.get("shards")) else []
     facts += [text for key, text in _KINSHIPS.items() if manifest.get(key)]
     title = theme.bold(manifest["flow"]), theme.badge(status, _STATUS_TONES[status]), theme.faint(" · ".join(facts))
     return theme.card(

@@ -16,6 +16,7 @@ import notebookflow as nf
 from notebookflow.cluster.partition import key_hashes
 from notebookflow.events.codec import codec_for
 from notebookflow.graph.keys import Key
+from notebookflow.viz.lineage import lineage_html
 from notebookflow.viz.static import archive_html
 
 
@@ -76,7 +77,7 @@ def test_it_reads_as_the_local_run_does(dask_client, tmp_path):
         lambda it: it.sql("select seq, total, _line from running order by seq"),
         lambda it: pd.read_parquet(it.export(tmp_path / it.path.name)["placed"]),
     ):
-        pd.testing.assert_frame_equal(read(sharded), pd.DataFrame(read(local)), check_index_type=False)
+        pd.testing.assert_frame_equal(pd.DataFrame(read(sharded)), pd.DataFrame(read(local)), check_index_type=False)
     assert repr(sharded) == repr(local)
     assert nf.runs(flow)[["status", "events"]].to_numpy().tolist() == [["completed", 204]] * 2
     assert flow.verify().matches
@@ -86,7 +87,14 @@ def test_it_reads_as_the_local_run_does(dask_client, tmp_path):
     with pytest.raises(nf.ArchiveError, match="is sharded"):
         flow.replay(sharded)
     assert len({sharded.digest, changed.after.digest, sharded.shards[0].digest}) == 3
-    assert "204 source events" in archive_html(sharded)
+    assert "204 source events · 3 shards by account" in archive_html(sharded)
+    assert lineage_html(sharded.fate("sales", 3)) == lineage_html(local.fate("sales", 3))
+    explorer = nf.explore(flow)
+    explorer.show(sharded, "running", page=1)
+    explorer.choose(12)
+    assert "Trace of running 12" in explorer.events.trace.value
+    assert all(button.disabled for button in explorer.toolbar.buttons.values())
+    explorer.close()
     (sharded.path / "shards" / "1").rename(tmp_path / "moved")
     with pytest.raises(nf.ArchiveError, match="missing its completed run"):
         sharded.check_integrity()
@@ -98,6 +106,7 @@ def test_a_failed_run_resumes(dask_client, tmp_path, on_cluster):
         bank(tmp_path, check=lambda sale: 1 / (sale.cents - 90) and sale).run(dask_client, "account")
     failed = nf.Archive(nf.runs(tmp_path).path[0])
     assert (failed.status, failed.errors().fatal.tolist()) == ("failed", [True])
+    assert "Stopped by ZeroDivisionError in 'checked'" in repr(failed)
     cluster = dask_client if on_cluster else None
     with pytest.raises(nf.ResumeError, match="gained rows"):
         bank(tmp_path, SALES * 2, lambda sale: 1 / (sale.cents - 90) and sale).resume(failed, "record").finish()
@@ -204,7 +213,6 @@ def total(**options):
         (lambda sales: sales >> total(key="shop"), "keeps its state by shop"),
         (lambda sales: sales >> total(key="account", emit=nf.every(5)), "emit=every"),
         (lambda sales: sales >> total(key="account", window=nf.tumbling("1h", time="at", lateness="1h")), "watermark"),
-        (lambda sales: sales >> nf.to_csv("out", Sale, "out.csv"), "one writer"),
         (lambda sales: sales >> nf.merge("m", Sale, catalog=sales, on="shop", columns={"cents": "c"}), "sharded too"),
         (lambda sales: nf.source("inbox", Sale, nf.inbox()), "is live"),
         (lambda sales: nf.source("shops", Shop, SHOPS), "no such field"),

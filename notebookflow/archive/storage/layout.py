@@ -15,7 +15,7 @@ MANIFEST = "run_manifest.json"
 LOCK = "writer.lock"
 CURSORS = "deliveries.cursor"
 RUNS = "flows"
-SHARDS = "shards"
+SHARDS, DELIVERIES = "shards", "deliveries"
 
 # Each lane is a commit log with journals of its own, so that a sync of one never waits for another.
 COMMITS, ADMISSIONS, EFFECTS = "commits", "admissions", "effects"

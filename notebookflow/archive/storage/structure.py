@@ -127,7 +127,12 @@ _MANIFEST = {
     "events?": is_count,
     "delivered?": {str: is_count},
     "destinations?": {str: {"first?": is_count}},
-    "shards?": {"count": is_count, "key": str, "fields": [str], "shared": [str], "sources": [str]},
+    "shards?": {
+        "count": is_count,
+        "key": str,
+        "fields": [str],
+        **{name: [str] for name in ("shared", "sources", "destinations")},
+    },
     "resume?": {"resumed_from": _RUN_ID.fullmatch, "resume_generation": is_count, "changed_handlers": [str]},
     "replay?": _ORIGINAL | {"replayed_from": _RUN_ID.fullmatch, "call_effects": bool},
     "fork?": _ORIGINAL | {"forked_from": _RUN_ID.fullmatch, "rows": {str: is_count}},

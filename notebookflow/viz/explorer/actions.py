@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.runs import Listing
+from notebookflow.archive.storage.layout import SHARDS
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.inputs.script import consumed_before
 from notebookflow.engine.observers import Observer
@@ -13,8 +15,13 @@ from notebookflow.engine.run import Run
 
 REPLAY, VERIFY, RESUME, FORK = ACTIONS = ("Replay", "Verify", "Resume", "Fork from here")
 STRIDE_EVENTS = 8192  # Between two reports of progress.
+_WHEN_SHARDED = {VERIFY: "Sharded: call flow.verify(archive).", RESUME: "Sharded: call flow.resume(archive).finish()."}
 
 Report = Callable[[str, int, int], None]  # What is going on, how much is done, and of how much.
+
+
+def is_sharded(run: Listing | None) -> bool:
+    return run is not None and Path(run.path, SHARDS).is_dir()
 
 
 def flow_obstacle(flow: Flow | None, run: Listing | None) -> str | None:
@@ -38,6 +45,8 @@ def obstacle(action: str, flow: Flow | None, run: Listing | None) -> str | None:
         return "This run was already resumed."
     if action == RESUME and run.status == "completed":
         return "This run completed."
+    if is_sharded(run):
+        return _WHEN_SHARDED.get(action, "This run is sharded.")
     return "This run is still running." if action in (VERIFY, RESUME) and run.status == "running" else None
 
 

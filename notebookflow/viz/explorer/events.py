@@ -46,14 +46,13 @@ class EventsView:
     def _reader(self) -> StageReader:
         if self._archive is None:
             raise FlowError("The explorer has no run to show.")
-        return StageReader(self._archive.history(), self._name)
+        return self._archive.readers()(self._name)
 
     def show(self, archive: Archive, stage: str | None, page: int | None) -> None:
         """What is left out stays as it was, as far as the run allows."""
         with self._lock:
-            history = archive.history()
-            names = list(history.manifest["stages"])
-            name = StageReader(history, stage).name if stage else self._name if self._name in names else names[0]
+            names = list(archive.manifest["stages"])
+            name = archive.readers()(stage).name if stage else self._name if self._name in names else names[0]
             is_other_stage, is_other_run = name != self._name, archive is not self._archive
             self._archive, self._name = archive, ""  # New options reset the dropdown, which is not the user's pick.
             self.stage.options = names

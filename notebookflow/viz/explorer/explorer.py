@@ -18,7 +18,7 @@ from notebookflow.archive.runs import Listing, listings
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.run import Run
 from notebookflow.errors import ArchiveError, FlowError
-from notebookflow.viz.explorer.actions import flow_obstacle, obstacle
+from notebookflow.viz.explorer.actions import flow_obstacle, is_sharded, obstacle
 from notebookflow.viz.explorer.events import EventsView
 from notebookflow.viz.explorer.listing import runs_html
 from notebookflow.viz.explorer.moment import MomentView
@@ -135,13 +135,17 @@ class Explorer(Panel):
         if listing and self.archive is None:
             try:
                 archive = Archive(listing.path)
-                archive.history()
+                archive.readers()
                 self.archive = archive
             except (ArchiveError, OSError) as error:
                 self._listing, self._problem.value = listing._replace(problem=str(error)), error_html(error)
         self._body.layout.display = None if self.archive else "none"
-        if self.archive:
+        has_order = not is_sharded(listing)  # Shards have no moment in common.
+        self.moment.bar.layout.display = self.tabs[HISTORY].layout.display = None if has_order else "none"
+        if self.archive and has_order:
             self.moment.show(self.archive, flow_obstacle(self.flow, listing) or self.flow or "")
+        elif self.archive and self._tab == HISTORY:
+            self._tab = EVENTS
         self.toolbar.offer(self.flow, self._listing, self.moment.upto)
         if self.archive:
             self._open_tab(self._tab)

@@ -15,6 +15,7 @@ from notebookflow.errors import FlowError
 from notebookflow.graph.stages import OnError
 from notebookflow.service.app import App
 from notebookflow.service.bodies import BATCH_EVENTS_MAX, BODY_BYTES_MAX, DEPTH_MAX, Limits
+from notebookflow.service.connection import Connection
 from notebookflow.service.guard import Guard, is_loopback
 from notebookflow.service.routes import Routes
 
@@ -49,6 +50,7 @@ class Server:
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,

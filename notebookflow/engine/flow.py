@@ -21,19 +21,19 @@ from notebookflow.archive.archive import Archive
 from notebookflow.archive.storage.layout import default_journals
 from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.archive.storage.writer import Writer
+from notebookflow.engine import roster
 from notebookflow.engine.guarding import with_middleware
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import Runner, log
+from notebookflow.engine.settings import checked, upgrades_by_type
 from notebookflow.errors import InvalidInput, ResumeError, WiringError
-from notebookflow.events.records import is_record
-from notebookflow.events.schema import event_type
 from notebookflow.events.upgrades import Upgrade
 from notebookflow.graph import wiring
 from notebookflow.graph.definitions import warn_of_redefined
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import KeyLike
-from notebookflow.graph.middleware import MiddlewareLike, as_middleware
-from notebookflow.graph.options import check_choice, check_name, positive
+from notebookflow.graph.middleware import Middleware, MiddlewareLike
+from notebookflow.graph.options import check_choice
 from notebookflow.graph.paths import Wire, as_path
 from notebookflow.graph.stages import OnError, Sink, Stage
 from notebookflow.graph.topology import Topology, gather
@@ -52,58 +52,6 @@ def _sharding() -> Any:
     return importlib.import_module("notebookflow.cluster.sharding")
 
 
-def _name(name: str) -> str:
-    check_name("flow", name)
-    return name
-
-
-def _on_error(on_error: OnError) -> OnError:
-    check_choice("on_error", on_error, "stop", "record")
-    return on_error
-
-
-def _journals(folder: str | os.PathLike[str]) -> Path:
-    return Path(folder).expanduser().absolute()
-
-
-def _max_batch(events: int | None) -> int | None:
-    return None if events is None else positive("max_batch=", events)
-
-
-def _max_rounds(rounds: int) -> int:
-    return positive("max_rounds=", rounds)
-
-
-def _topology(topology: Topology | None) -> Topology | None:
-    """None is for a flow on its way to a worker, whose stages travel apart from it."""
-    if not isinstance(topology, Topology | None):
-        raise WiringError("A flow's stages are swapped with flow.replace(stage).")
-    return topology
-
-
-_SETTINGS: dict[str, Callable[[Any], Any]] = {
-    "name": _name,
-    "journals": _journals,
-    "on_error": _on_error,
-    "middleware": as_middleware,
-    "max_batch": _max_batch,
-    "max_rounds": _max_rounds,
-    "topology": _topology,
-}
-
-
-def _upgrades_by_type(topology: Topology, upgrade: Mapping[type, Upgrade] | None) -> dict[str, Upgrade]:
-    if upgrade is None:
-        return {}
-    if not isinstance(upgrade, Mapping) or not all(is_record(cls) and callable(each) for cls, each in upgrade.items()):
-        raise WiringError(f"upgrade= maps event classes to functions, as in {{Order: from_old_row}}, not {upgrade!r}.")
-    emitted = {name for codec in topology.codecs.values() for name in codec.events}
-    for cls in upgrade:
-        if event_type(cls) not in emitted:
-            raise WiringError(f"upgrade= names {cls.__name__}, which no stage emits. Name the event that holds it.")
-    return {event_type(cls): function for cls, function in upgrade.items()}
-
-
 class Flow:
     """Paths of stages under a name. The wiring is checked here, before anything runs.
 
@@ -116,6 +64,13 @@ class Flow:
     'completed'
     """
 
+    name: str
+    journals: Path
+    on_error: OnError
+    middleware: tuple[Middleware, ...]
+    max_batch: int | None
+    max_rounds: int
+
     def __init__(
         self,
         name: str,
@@ -127,17 +82,15 @@ class Flow:
         max_rounds: int = FEEDBACK_ROUNDS_MAX,
         upgrade: Mapping[type, Upgrade] | None = None,
     ) -> None:
-        self.name = _name(name)
-        self.on_error = _on_error(on_error)
+        vars(self).update(
+            checked(name=name, on_error=on_error, middleware=middleware, max_batch=max_batch, max_rounds=max_rounds)
+        )
+        vars(self).update(checked(journals=default_journals(name) if journals is None else journals))
         if not paths:
             raise WiringError(f"Flow {name!r} has no stages. Give it a path, such as `source >> transform`.")
         whole = as_path(paths)
-        self.journals = _journals(default_journals(name) if journals is None else journals)
-        self.middleware = as_middleware(middleware)
-        self.max_batch = _max_batch(max_batch)
-        self.max_rounds = _max_rounds(max_rounds)
         topology = wiring.check(Topology(gather(whole.stages), whole.links))
-        self.upgrades = _upgrades_by_type(topology, upgrade)
+        self.upgrades = upgrades_by_type(topology, upgrade)
         self.topology = topology
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -147,16 +100,19 @@ class Flow:
 
     def changed(self, **changes: Any) -> Flow:
         """The same flow with other settings, which are checked as a new flow's are."""
-        if unknown := sorted(changes.keys() - _SETTINGS.keys()):
-            raise WiringError(f"A flow has no setting {unknown[0]!r} to change. It has {', '.join(_SETTINGS)}.")
         other = copy.copy(self)
-        vars(other).update({setting: _SETTINGS[setting](value) for setting, value in changes.items()})
+        vars(other).update(checked(**changes))
         return other
 
     @property
     def stages(self) -> dict[str, Stage]:
         """By name, in topological order."""
         return dict(self.topology.stages)
+
+    @property
+    def open_runs(self) -> list[Run]:
+        """This process's paused and playing runs of a flow with this name and folder, oldest first."""
+        return roster.open_runs(self)
 
     def replace(self, *stages: Stage) -> Flow:
         """A flow with the stage of each of these names swapped."""
@@ -194,7 +150,7 @@ class Flow:
 
         Effects give their recorded results. A call that has none is `MissingEffect` or, with `call_effects`, is made.
         """
-        return Run(self, self._replay(self._today(), self._archive(archive), upto, deliver, call_effects))
+        return roster.enrol(self, self._replay(self._today(), self._archive(archive), upto, deliver, call_effects))
 
     def verify(self, archive: ArchiveLike = None) -> Diff:
         """Replay, then diff: does today's code give what the archive has?"""
@@ -215,7 +171,7 @@ class Flow:
         fork["rows"] = consumed_before(original.history(), fork["origins"])
         runner = self._runner(topology, {"fork": fork}, self._policy_of(original))
         runner.catch_up = continuing.catch_up
-        return Run(self, runner)
+        return roster.enrol(self, runner)
 
     def resume(
         self,
@@ -240,7 +196,7 @@ class Flow:
         writer = continuing.succeed(topology, original, self._manifest(topology))
         runner = Runner(topology, writer, self.max_batch, self.max_rounds, on_error or self.on_error)
         runner.catch_up = continuing.catch_up
-        return Run(self, runner)
+        return roster.enrol(self, runner)
 
     def state(
         self,
@@ -319,7 +275,7 @@ class Flow:
                 raise InvalidInput(f"{name!r} cannot feed this run: {cause}.")
         runner = self._runner(topology, {}, self.on_error)
         runner.open_destinations()
-        return Run(self, runner)
+        return roster.enrol(self, runner)
 
     def _replay(
         self, topology: Topology, original: Archive, upto: int | None = None, deliver: bool = False, calls: bool = False

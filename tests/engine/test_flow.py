@@ -29,3 +29,16 @@ def test_changed_takes_a_folder_as_text_and_leaves_the_first_flow_alone(flow, tm
     folder = tmp_path / "elsewhere"
     assert flow.changed(journals=str(folder)).run().path.is_relative_to(folder)
     assert flow.journals != folder
+
+
+def test_a_playing_run_that_lost_its_variable_is_named_and_can_be_stopped(caplog):
+    def cell():
+        return nf.Flow("notes", nf.source("notes", Note, nf.inbox())).start().play()
+
+    first = cell().archive
+    assert not caplog.records
+    with cell() as run, run.flow.changed(name="other").start():
+        assert [each.getMessage().count(first.path.name) for each in caplog.records] == [1]
+        for earlier in run.flow.open_runs[:-1]:
+            earlier.stop()
+        assert (first.status, run.flow.open_runs) == ("cancelled", [run])

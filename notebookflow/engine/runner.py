@@ -259,7 +259,11 @@ class Runner:
             if not (intake.is_row and self.records(intake.source)):
                 raise self._stop(intake.source, intake.failure)
             recording.add_failures(intake.source, [intake.failure])
-            return self._commit(recording, {}, step)
+            self._commit(recording, {}, step)
+            if intake.on_disk:
+                self.writer.sync()
+                intake.on_disk.set()
+            return step
         if isinstance(intake, End):
             tick = self.machine.end(intake.source)
             step.ended = [] if tick.stop else [intake.source]

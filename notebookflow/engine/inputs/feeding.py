@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import islice
@@ -51,7 +52,8 @@ class Fault(NamedTuple):
     source: str
     failure: Failure
     is_row: bool
-    comes_again: bool = False  # The row is a chunk by itself, so it is read again unless its position is journaled.
+    # For a live row that is a chunk by itself, and so is read again unless its position is journaled.
+    on_disk: threading.Event | None = None
 
 
 class End(NamedTuple):
@@ -187,7 +189,8 @@ class Feeder:
                 yield from self._validated(chunk)
                 if chunk.rejected:
                     is_alone = isinstance(chunk.items, list) and not chunk.items and chunk.position is not None
-                    yield from (fault._replace(comes_again=is_alone) for fault in self._reject(chunk.rejected))
+                    on_disk = threading.Event() if is_alone and self.feed.live else None
+                    yield from (fault._replace(on_disk=on_disk) for fault in self._reject(chunk.rejected))
                 self.in_chunk = False
                 yield Piece(self.source, self._nothing(), {}, self._position(chunk))
         except Exception as error:

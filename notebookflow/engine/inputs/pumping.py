@@ -50,7 +50,7 @@ class Pump:
             self._admissions.announce(item)
             if not (isinstance(item, Fault) and item.is_row and self._passes_invalid_rows):
                 return False
-            return not item.comes_again or self._is_taken(item)
+            return item.on_disk is None or self._is_recorded(item.on_disk)
         if len(item.events):
             self.caught_up.clear()
         self._admit(item)
@@ -59,16 +59,13 @@ class Pump:
         self.has_read.set()
         return True
 
-    def _is_taken(self, fault: Fault) -> bool:
-        """Wait for the run to take an invalid row. The queue does not outlast a stop, so no position may pass it."""
+    def _is_recorded(self, on_disk: threading.Event) -> bool:
+        """Wait for the run to record an invalid row. The queue does not outlast a stop, so no position may pass it."""
         self.caught_up.clear()
         self.has_read.set()
-        pause = FULL_POLL_SECONDS / 64
-        while any(each is fault for each in self._admissions.queue.copy()):
-            if self._stopping.is_set():
-                return False
-            self._stopping.wait(pause := min(2 * pause, FULL_POLL_SECONDS))
-        return True
+        while not self._stopping.is_set() and not on_disk.wait(FULL_POLL_SECONDS):
+            pass
+        return on_disk.is_set()
 
     def _admit(self, piece: Piece) -> None:
         if len(piece.events) or (piece.position and piece.position != self._feeder.recorded):

@@ -7,7 +7,6 @@ import io
 import logging
 import shlex
 import shutil
-import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -159,14 +158,14 @@ def _named(archive: str | None) -> Path | None:
 def _check_address(settings: Settings) -> None:
     """Find out that the server could not listen before a run is begun or taken over."""
     from notebookflow.service.guard import is_loopback
+    from notebookflow.service.server import listen
 
     host, port = settings.host, settings.port
     if settings.token is None and not is_loopback(host):
         raise InvalidInput(f"Other machines could reach {host!r}. Set {TOKEN_VARIABLE}, or token in the config file.")
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except UnicodeError:
-        raise InvalidInput(f"{host!r} is not a host name or address.") from None
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot listen on {host}:{port}: {error.strerror}") from None
+        listen(host, port).close()
+    except FlowError as error:
+        if isinstance(error.__cause__, OSError):  # As an OSError it is judged by whether a restart could cure it.
+            raise OSError(error.__cause__.errno, str(error)) from None
+        raise

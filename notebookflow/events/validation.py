@@ -39,9 +39,11 @@ class Validator:
         adapter, of_list = TypeAdapter(cls), TypeAdapter(list[cls])
         for each in (adapter, of_list):  # A local dataclass's string annotations may name other local classes.
             each.rebuild(_types_namespace=types_in_scope(cls) | self._classes)
-        self._validate = adapter.validator.validate_python
+        self._core = adapter.validator
+        self._validate = self._core.validate_python
         self._validate_all = of_list.validator.validate_python
         nodes = list(_nodes(adapter.core_schema))
+        self._is_strict = any(node.get("strict") is True for node in nodes)
         self._has_decimals = any(node.get("type") == "decimal" for node in nodes)
         # Only where none of the user's code runs may an input be validated again, or be passed without a copy.
         self._pure = not any(node.get(key) for node in nodes for key in _CALLS_USER_CODE)

@@ -20,7 +20,7 @@ from notebookflow.service.admitter import Admitter
 from notebookflow.service.answers import Answer, Refusal, as_json, retry_after
 from notebookflow.service.bodies import BATCH_EVENTS_MAX, BODY_BYTES_MAX, DEPTH_MAX, Limits
 from notebookflow.service.guard import Guard, Headers
-from notebookflow.service.intake import Intake, why_not_ready
+from notebookflow.service.intake import Intake
 from notebookflow.service.metrics import Metrics
 from notebookflow.service.routes import Routes, resolve
 
@@ -83,7 +83,7 @@ class App(Observer):
                 if runner.is_open:
                     runner.set_policy(self._on_error)
 
-        if why_not_ready(self.run) and (runner.is_busy or runner.status == "playing"):
+        if status.why_not_ready(self.run) and (runner.is_busy or runner.status == "playing"):
             # A catch-up holds the turn for as long as it takes, and applies `on_error` itself on the way.
             runner.on_error = self._on_error
             threading.Thread(target=set_policy, name="notebookflow-policy", daemon=True).start()
@@ -135,7 +135,7 @@ class App(Observer):
         return as_json(200, {"status": "ok"}) if self.run.is_open else as_json(503, {"status": self.run.status})
 
     async def _ready(self, headers: Headers, receive: Receive) -> Answer:
-        reason = why_not_ready(self.run) if self._held else "closed"
+        reason = status.why_not_ready(self.run) if self._held else "closed"
         return as_json(503, {"status": reason}, retry_after()) if reason else as_json(200, {"status": "ready"})
 
     async def _topology(self, headers: Headers, receive: Receive) -> Answer:

@@ -21,6 +21,7 @@ Headers = Mapping[bytes, bytes]
 
 _HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]*)?")
 _JSON = re.compile(rb"application/([a-z0-9._-]+\+)?json\s*(;.*)?", re.IGNORECASE)
+_is_json = lru_cache(maxsize=16)(_JSON.fullmatch)
 
 
 @lru_cache(maxsize=256)
@@ -36,10 +37,6 @@ def _address(host: str) -> IPv4Address | IPv6Address | None:
 def is_loopback(host: str) -> bool:
     address = _address(host)
     return address.is_loopback if address else host.lower() == "localhost"
-
-
-def _host_name(headers: Headers) -> str:
-    return _name_in(headers.get(b"host", b""))
 
 
 @lru_cache(maxsize=16)
@@ -60,7 +57,7 @@ class Guard:
         """A probe needs no token where it names the server in a way that no web page's own name can be."""
         if self._digest is None:
             self._check_local(scope, headers)
-        elif not (is_probe and (self._knows(name := _host_name(headers)) or _address(name))):
+        elif not (is_probe and (self._knows(name := _name_in(headers.get(b"host", b""))) or _address(name))):
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             if not hmac.compare_digest(sha256(token.strip()).digest(), self._digest) or scheme.lower() != b"bearer":
                 message = "This service needs its token, as the header 'Authorization: Bearer <token>'."
@@ -70,7 +67,7 @@ class Guard:
         return is_loopback(name) or name in self._hosts
 
     def _check_local(self, scope: Scope, headers: Headers) -> None:
-        if not self._knows(_host_name(headers)):
+        if not self._knows(_name_in(headers.get(b"host", b""))):
             raise Refusal(403, "bad_host", "The Host header is not a loopback name. Serve with token= or hosts=.")
         client = scope.get("client")  # A mounted app does not choose where its server listens.
         if client and not is_loopback(client[0]) and _address(client[0]):
@@ -80,7 +77,7 @@ class Guard:
 
 
 def check_content(headers: Headers) -> None:
-    if not _JSON.fullmatch(headers.get(b"content-type", b"")):
+    if not _is_json(headers.get(b"content-type", b"")):
         raise Refusal(415, "content_type", "The Content-Type must be application/json.")
     if headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Refusal(415, "content_type", "A Content-Encoding is not supported. Send the JSON uncompressed.")

@@ -3,48 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-import errno
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers as TextHeaders
 from starlette.types import Receive
 
-from notebookflow.engine.inputs.requests import Request
+from notebookflow.engine.inputs.requests import Request, metadata_texts
 from notebookflow.engine.run import Run
 from notebookflow.engine.runner import log
 from notebookflow.errors import (
-    CapacityExceeded,
-    FlowError,
-    FollowerBehind,
     InvalidInput,
-    Problem,
-    RateLimited,
-    TryLater,
 )
 from notebookflow.events.collector import collector_paused
-from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.middleware import Call, through_async
-from notebookflow.service import bodies
+from notebookflow.service import bodies, refusals
 from notebookflow.service.admitter import Admitter
-from notebookflow.service.answers import Answer, Refusal, acknowledgement, outcome, retry_after, unavailable
+from notebookflow.service.answers import Answer, Refusal, acknowledgement, outcome, unavailable
 from notebookflow.service.guard import Headers, check_content
 from notebookflow.service.metrics import Metrics
 from notebookflow.service.routes import Route
+from notebookflow.service.status import why_not_ready
 from notebookflow.service.submissions import JsonValidator, Submission, batch_items
 
 KEY_BYTES_MAX = 255
 INLINE_BYTES_MAX = 256 * 2**10  # A larger body is validated on another thread, so that probes are still answered.
-
-
-def why_not_ready(run: Run) -> str | None:
-    runner = run.runner
-    if not runner.is_open or runner.admissions.refusal:  # The input has ended, or a sync failed.
-        return "closed"
-    return "catching_up" if runner.catch_up is not None or runner.is_catching_up else None
 
 
 class Intake:
@@ -56,14 +41,14 @@ class Intake:
         self._metrics = metrics
         self._validator = JsonValidator(run.inboxes[route.source])
 
-    async def event(self, headers: Headers, receive: Receive) -> Answer:
-        return await self._take(headers, receive, self._one)
+    def event(self, headers: Headers, receive: Receive) -> Awaitable[Answer]:
+        return self._take(headers, receive, self._one)
 
-    async def batch(self, headers: Headers, receive: Receive) -> Answer:
-        return await self._take(headers, receive, self._many)
+    def batch(self, headers: Headers, receive: Receive) -> Awaitable[Answer]:
+        return self._take(headers, receive, self._many)
 
-    async def webhook(self, headers: Headers, receive: Receive) -> Answer:
-        return await self._take(headers, receive, partial(self._provided, headers))
+    def webhook(self, headers: Headers, receive: Receive) -> Awaitable[Answer]:
+        return self._take(headers, receive, partial(self._provided, headers))
 
     def _parse(self, body: bytes) -> Any:
         return bodies.parse(body, self._limits.max_depth, self._validator.keeps_digits)
@@ -134,7 +119,7 @@ class Intake:
             await through_async(self._route.middleware, call, admit)
         except Exception as error:
             if not admitted:
-                raise _middleware_refusal(source, error) from None
+                raise refusals.of_middleware(source, error) from None
             log.error("Middleware for %r raised %s after the events were admitted.", source, type(error).__name__)
         if not admitted:
             raise Refusal(403, "middleware", "The route's middleware did not admit the events.")
@@ -143,57 +128,18 @@ class Intake:
     async def _admit(self, found: Submission, key: str | None) -> Request | None:
         """Admit what is valid and can be stored. A provider reads only the status, so a webhook's is all or none."""
         while found.objects and not (found.problems and self._route.is_webhook):
-            request = Request.of(self._route.source, found.objects, key, metadata=found.metadata)
-            if request.error:
-                faults = {row: Request.of("", [], metadata=[each]).error for row, each in enumerate(found.metadata)}
-                rows = {row for row, fault in faults.items() if fault}
-                found.problems += [Problem(found.indexes[row], "metadata", str(faults[row])) for row in rows]
-            else:
-                await self._admitter.settle(request)
-                if request.admitted is not None:
-                    return request
-                problems = request.error.problems if isinstance(request.error, InvalidInput) else []
-                rows = {problem.row for problem in problems}
-                for problem in problems:
-                    found.blame(found.indexes[problem.row], [problem])
-            if not rows:
-                raise self._refusal(request)
-            found.withdraw(rows)
+            try:
+                request = Request(self._route.source, found.objects, key, metadata_texts(found.metadata))
+            except InvalidInput:
+                found.withdraw_unstorable_metadata()
+                continue
+            await self._admitter.settle(request)
+            if request.admitted is not None:
+                return request
+            if not (isinstance(request.error, InvalidInput) and request.error.problems):
+                raise refusals.of_admission(self._run, request.source, len(found.objects), request.error)
+            found.withdraw(request.error.problems)
         return None
-
-    def _refusal(self, request: Request) -> Refusal:
-        error, source = request.error, request.source
-        if isinstance(error, CapacityExceeded):
-            inbox = self._run.runner.topology.sources[source].feed
-            assert isinstance(inbox, Inbox)
-            if len(request.objects) > inbox.capacity:
-                return Refusal(413, "too_large", f"{source!r} holds {inbox.capacity} events. Send smaller batches.")
-            if isinstance(error, FollowerBehind):
-                return unavailable("full", str(error))
-            return unavailable("full", f"The inbox {source!r} is full, so nothing was admitted.")
-        if isinstance(error, InvalidInput):
-            return Refusal(422, "key_reused", str(error), "Idempotency-Key")
-        cause = error.__cause__ if error else None
-        if isinstance(cause, OSError):
-            log.error("Events for %r could not be written: %s", source, cause)
-            status = 507 if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else 500
-            return Refusal(status, "disk", f"The events could not be written to disk: {cause.strerror}.")
-        if type(error) is FlowError and cause is None:
-            return unavailable("closed", str(error))
-        log.error("Events for %r could not be admitted: %r", source, error)
-        return Refusal(500, "internal", "The events were not acknowledged. The service's log has the cause.")
-
-
-def _middleware_refusal(source: str, error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if not isinstance(error, TryLater):
-        log.error("Middleware for %r raised %s.", source, type(error).__name__)
-        return Refusal(500, "internal", "The route's middleware failed, so nothing was admitted.")
-    if math.isinf(error.retry_after):
-        return Refusal(413, "too_large", f"{error} Send smaller batches.")
-    status, reason = (429, "rate_limited") if isinstance(error, RateLimited) else (503, "circuit_open")
-    return Refusal(status, reason, str(error), headers=retry_after(max(1, math.ceil(error.retry_after))))
 
 
 def _idempotency_key(headers: Headers) -> str | None:

@@ -11,10 +11,11 @@ from typing import Self
 import uvicorn
 
 from notebookflow.engine.run import Run
-from notebookflow.errors import FlowError
+from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.graph.stages import OnError
 from notebookflow.service.app import App
 from notebookflow.service.bodies import BATCH_EVENTS_MAX, BODY_BYTES_MAX, DEPTH_MAX, Limits
+from notebookflow.service.collecting import collecting_seldom
 from notebookflow.service.connection import Connection
 from notebookflow.service.guard import Guard, is_loopback
 from notebookflow.service.routes import Routes
@@ -70,7 +71,8 @@ class Server:
 
     def _serve(self, app: App, listener: socket.socket) -> None:
         try:
-            self._uvicorn.run([listener])
+            with collecting_seldom():
+                self._uvicorn.run([listener])
         finally:
             listener.close()
             app.close()
@@ -103,10 +105,13 @@ class Server:
         return f"<Server of {self.run.flow.name!r}>"
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG_CONNECTIONS)
+        address = socket.getaddrinfo(host or None, port, family, socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0][4]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG_CONNECTIONS)
+    except UnicodeError:
+        raise InvalidInput(f"{host!r} is not a host name or address.") from None
     except OSError as error:
         advice = "Choose another host= or port=; port=0 picks a free one."
         raise FlowError(f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}") from error
@@ -141,7 +146,7 @@ def serve(
         for earlier in _servers.copy():
             if earlier._is_replaced_by(run, port):
                 earlier.stop()
-        server = Server(app, _listen(host, port), picked_port=not port)
+        server = Server(app, listen(host, port), picked_port=not port)
         undo.callback(server.stop)
         app.play()
         undo.pop_all()

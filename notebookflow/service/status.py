@@ -8,6 +8,13 @@ from notebookflow.archive.reading.summary import StageCounts, stage_counts
 from notebookflow.engine.run import Run
 
 
+def why_not_ready(run: Run) -> str | None:
+    runner = run.runner
+    if not runner.is_open or runner.admissions.refusal:  # The input has ended, or a sync failed.
+        return "closed"
+    return "catching_up" if runner.catch_up is not None or runner.is_catching_up else None
+
+
 def live_counts(run: Run) -> list[StageCounts]:
     """A row for each stage, which may trail by the tick under way. There are none until a resume has caught up."""
     runner = run.runner

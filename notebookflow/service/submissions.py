@@ -11,12 +11,13 @@ from itertools import repeat
 from operator import contains, itemgetter
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
+from notebookflow.engine.inputs.requests import metadata_texts
 from notebookflow.engine.runner import log
-from notebookflow.errors import Problem
+from notebookflow.errors import InvalidInput, Problem
 from notebookflow.events.schema import event_type
-from notebookflow.events.validation import PROBLEMS_SHOWN_MAX, Validator, _nodes
+from notebookflow.events.validation import PROBLEMS_SHOWN_MAX, Validator
 from notebookflow.service.answers import Refusal
 
 ENVELOPE = ("event_type", "data", "metadata")
@@ -36,8 +37,23 @@ class Submission:
         for _, name, message in problems[:PROBLEMS_SHOWN_MAX]:
             self.problems.append(Problem(index, f"{self.prefix}{name}" if name else self.prefix[:-1], message))
 
-    def withdraw(self, rows: set[int]) -> None:
-        """Take out valid events that turned out not to be storable."""
+    def withdraw(self, problems: Sequence[Problem]) -> None:
+        """Take out valid events that turned out not to be storable. Each problem's row counts the valid ones."""
+        for problem in problems:
+            self.blame(self.indexes[problem.row], [problem])
+        self._remove({problem.row for problem in problems})
+
+    def withdraw_unstorable_metadata(self) -> None:
+        rows = set()
+        for row, metadata in enumerate(self.metadata):
+            try:
+                metadata_texts([metadata])
+            except InvalidInput as error:
+                self.problems.append(Problem(self.indexes[row], "metadata", str(error)))
+                rows.add(row)
+        self._remove(rows)
+
+    def _remove(self, rows: set[int]) -> None:
         for column in (self.objects, self.indexes, self.metadata):
             column[:] = [value for row, value in enumerate(column) if row not in rows]
 
@@ -49,11 +65,8 @@ class JsonValidator(Validator):
         super().__init__(cls)
         self.event_type = event_type(cls)
         self.keeps_digits = self._has_decimals
-        adapter = TypeAdapter(cls)
-        self._core = adapter.validator
-        self._takes_lists = self._pure and not self.codec.nested
-        if any(node.get("strict") is True for node in _nodes(adapter.core_schema)):
-            self._takes_lists = False
+        self._takes_lists = self._pure and not self.codec.nested and not self._is_strict
+        if self._is_strict:
             self._validate = self._validate_strictly  # type: ignore[assignment]
 
     def _validate_strictly(self, item: Any) -> Any:

@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import json
 import socket
 import threading
 
@@ -137,3 +139,37 @@ def test_a_run_whose_input_has_ended_is_not_ready(tmp_path):
         run.end_input()
         assert [client.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
         assert client.post("/tx/events", json=entry(1)).status_code == 503
+
+
+def test_pipelined_answers_come_in_order_and_before_the_connection_closes(tmp_path):
+    def post(cents, header):
+        body = json.dumps(entry(cents))
+        head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n{header}"
+        return f"POST /tx/events HTTP/1.1\r\n{head}\r\n\r\n".encode(), body.encode()
+
+    with (
+        flow_of(tmp_path).start() as run,
+        nf.serve(run, ROUTES, port=0) as server,
+        socket.create_connection(("127.0.0.1", server.port), timeout=10) as client,
+        client.makefile("rb") as answers,
+    ):
+        head, body = post(1, "Expect: 100-continue")
+        client.sendall(head)
+        assert answers.readline() == b"HTTP/1.1 100 Continue\r\n"
+        client.sendall(b"".join([body, *post(-1, "Accept: */*"), *post(2, "Connection: close")]))
+        _, *rest = answers.read().split(b"HTTP/1.1 ")
+    assert [(each[:3], json.loads(each.split(b"\r\n")[-1])["accepted"]) for each in rest] == [
+        (b"200", 1),
+        (b"400", 0),
+        (b"200", 1),
+    ]
+
+
+def test_the_last_server_to_close_restores_the_collector(tmp_path):
+    before = gc.get_threshold()
+    with flow_of(tmp_path, name="a").start() as one, flow_of(tmp_path, name="b").start() as other:
+        first, second = (nf.serve(run, ROUTES, port=0) for run in (one, other))
+        first.stop()
+        assert gc.get_threshold() > before
+        second.stop()
+    assert gc.get_threshold() == before

@@ -28,8 +28,12 @@ from notebookflow.engine.inputs.requests import Offer, Request, live_envelope, o
 from notebookflow.engine.operators.grouping import keys_of
 from notebookflow.engine.pacing import GATHERED_EVENTS, GATHERING_CAPACITY_MIN
 from notebookflow.errors import CapacityExceeded, FlowError, InvalidInput
+from notebookflow.events.codec import Events
 from notebookflow.graph.feeds import Inbox
 from notebookflow.graph.topology import Topology
+
+# Behind this many, events wait as columns alone. As objects they take ten times the memory, and the collector's time.
+WAITING_OBJECTS_MAX = 8192
 
 
 @dataclass
@@ -101,14 +105,12 @@ class Admissions:
         self.queue.append(item)
         self._on_arrival()
 
-    def admit(self, piece: Piece, key: str | None = None) -> int:
-        """Durably admit all of these events or none, and say how many were not repeats."""
-        request = Request(piece, key)
+    def admit(self, piece: Piece) -> None:
+        """Durably admit all of these events or none."""
+        request = Request(piece.source, piece)
         self.admit_all([request])
         if request.error:
             raise request.error
-        assert request.admitted is not None
-        return request.admitted
 
     def admit_all(self, requests: list[Request]) -> None:
         """Settle each request on its own, in as few commits as can be."""
@@ -220,10 +222,14 @@ class Admissions:
                 self._seen.get(source, {}).update(keys)
             for source, receipts in group.receipts.items():
                 self._receipts[source].update(receipts)
-            self.admitted += group.added
+            self.admitted.update(group.added)
             self.counts.update(counts)
-            self.queue.extend(Piece(piece.source, piece.events) for piece in pieces)
+            self.queue.extend(Piece(piece.source, self._as_queued(piece)) for piece in pieces)
         except BaseException:
             # The journal may now have events that the queue lacks, and later ones would take their numbers.
             self.refusal = "an admission was cut short. Stop the run and resume it"
             raise
+
+    def _as_queued(self, piece: Piece) -> Events:
+        is_next = self.waiting(piece.source) - len(piece.events) < WAITING_OBJECTS_MAX
+        return piece.events if is_next else Events(piece.events.codec, piece.events.array)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -32,11 +33,8 @@ def live_envelope(count: int, given: Mapping[str, pa.Array]) -> dict[str, pa.Arr
     return stamp(count) | dict.fromkeys(SENDER, pa.nulls(count, TEXT)) | dict(given)
 
 
-def _sender_texts(actor: str | None, intent: str | None, metadata: Sequence[Any]) -> list[str | None]:
+def _storable(actor: str | None, intent: str | None, metadata: Sequence[Any]) -> list[str | None]:
     """The actor, the intent, and then each of `metadata` as it is stored."""
-    for name, value in (("actor", actor), ("intent", intent)):
-        if not isinstance(value, str | None):
-            raise InvalidInput(f"{name}= takes text, not a {type(value).__name__}.")
     try:
         texts = [actor, intent, *(None if each is None else tagged.dumps(each, None) for each in metadata)]
         "".join(filter(None, texts)).encode()
@@ -48,44 +46,29 @@ def _sender_texts(actor: str | None, intent: str | None, metadata: Sequence[Any]
 
 def sender(count: int, actor: str | None, intent: str | None, metadata: Any) -> dict[str, pa.Array]:
     """The envelope that says who sent live events, and why."""
-    texts = zip(SENDER, _sender_texts(actor, intent, [metadata]), strict=True)
+    for name, value in (("actor", actor), ("intent", intent)):
+        if value is not None and not isinstance(value, str):
+            raise InvalidInput(f"{name}= takes text, not a {type(value).__name__}.")
+    texts = zip(SENDER, _storable(actor, intent, [metadata]), strict=True)
     return {name: pa.repeat(pa.scalar(text, TEXT), count) for name, text in texts if text is not None}
+
+
+def metadata_texts(metadata: Sequence[Any]) -> list[str | None] | None:
+    """Each event's own metadata as it is stored, or None if no event has any."""
+    return None if metadata.count(None) == len(metadata) else _storable(None, None, metadata)[2:]
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     """Events to admit, all or none. Once it is settled, either `admitted` or `error` is set."""
 
-    piece: Piece | None
+    source: str
+    events: Piece | list[Any]  # A list has validated objects, which are encoded together with other requests'.
     key: str | None = None  # An idempotency key: a second request with it admits nothing.
-    source: str = ""
-    objects: list[Any] = field(default_factory=list)
-    sender: list[str | None] | None = None
+    metadata: list[str | None] | None = None  # For a list, from `metadata_texts`.
     admitted: int | None = None
     repeated: bool = False
     error: BaseException | None = None
-
-    def __post_init__(self) -> None:
-        self.source = self.piece.source if self.piece else self.source
-
-    @classmethod
-    def of(
-        cls,
-        source: str,
-        objects: list[Any],
-        key: str | None = None,
-        actor: str | None = None,
-        intent: str | None = None,
-        metadata: Sequence[Any] | None = None,
-    ) -> Request:
-        """From validated objects, which are encoded together with other requests'. `metadata` has a value for each."""
-        request = cls(None, key, source, objects)
-        if actor is not None or intent is not None or (metadata and metadata.count(None) < len(metadata)):
-            try:
-                request.sender = _sender_texts(actor, intent, metadata or [None] * len(objects))
-            except InvalidInput as error:
-                request.error = error
-        return request
 
     @property
     def is_settled(self) -> bool:
@@ -101,31 +84,26 @@ class Offer(NamedTuple):
 
 def offers(requests: Sequence[Request], codecs: Mapping[str, Codec]) -> list[Offer]:
     """Requests that wait together have no order among them, so those for one source share a batch."""
-    found, by_source = [], dict[str, list[Request]]()
+    found, by_source = [], defaultdict[str, dict[Request, list[Any]]](dict)
     for request in requests:
-        if request.piece:
-            found.append(Offer(request.piece, [(request, len(request.piece.events))]))
-        elif not request.error:
-            by_source.setdefault(request.source, []).append(request)
+        if isinstance(request.events, Piece):
+            found.append(Offer(request.events, [(request, len(request.events.events))]))
+        else:
+            by_source[request.source][request] = request.events
     return found + [_joined(source, codecs[source], each) for source, each in by_source.items()]
 
 
-def _joined(source: str, codec: Codec, requests: list[Request]) -> Offer:
+def _joined(source: str, codec: Codec, objects: Mapping[Request, list[Any]]) -> Offer:
     try:
-        events = codec.encode(list(chain.from_iterable(request.objects for request in requests)))
+        events = codec.encode(list(chain.from_iterable(objects.values())))
     except Unstorable:
-        for request in requests:
-            if refusals := sorted(codec.refusals(request.objects).items()):
+        for request, own in objects.items():
+            if refusals := sorted(codec.refusals(own).items()):
                 problems = [unstorable_problem(row, error) for row, error in refusals]
                 request.error = invalid_input(f"Nothing was sent to {source!r}: row {problems[0].row}", problems)
-        return _joined(source, codec, [request for request in requests if not request.error])
-    envelope = {}
-    if any(request.sender for request in requests):
-        columns: list[list[str | None]] = [[], [], []]
-        for request in requests:
-            count = len(request.objects)
-            actor, intent, *metadata = request.sender or [None] * (count + 2)
-            for column, values in zip(columns, ([actor] * count, [intent] * count, metadata), strict=True):
-                column += values
-        envelope = {name: to_arrow(column, TEXT) for name, column in zip(SENDER, columns, strict=True)}
-    return Offer(Piece(source, events, envelope), [(request, len(request.objects)) for request in requests])
+        return _joined(source, codec, {request: own for request, own in objects.items() if not request.error})
+    claims, envelope = [(request, len(own)) for request, own in objects.items()], {}
+    if any(request.metadata for request in objects):
+        texts = chain.from_iterable(request.metadata or [None] * count for request, count in claims)
+        envelope["_metadata"] = to_arrow(list(texts), TEXT)
+    return Offer(Piece(source, events, envelope), claims)

@@ -151,7 +151,7 @@ def refold(
     history: History,
     max_rounds: int,
     origins: int,
-    on_progress: Callable[[int], None] = bool,  # type: ignore[assignment]
+    on_progress: Callable[[int], None] = lambda origins: None,
 ) -> dict[str, Operator]:
     """The operator of each stateful stage and join, as it was after the first `origins` origins."""
     keeping = keepers(topology)

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import islice
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from notebookflow.engine.batches import (
     EDGE,
-    LINK,
     NO_REFS,
     ORIGIN,
     SEQ,
@@ -26,20 +25,17 @@ from notebookflow.engine.batches import (
     Outcome,
     Refs,
     failure_at,
-    with_events,
 )
-from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import extend
+from notebookflow.engine.windows.closing import Closed, Closing, FoldFor, Held
 from notebookflow.engine.windows.event_time import LATEST, EventTime
-from notebookflow.engine.windows.gathering import SLOTS_PER_WINDOW, Gathering
-from notebookflow.engine.windows.lending import HeldInputs, lender
+from notebookflow.engine.windows.gathering import Gathering
 from notebookflow.engine.windows.watermark import Watermark
 from notebookflow.events.codec import Codec, Indices
 from notebookflow.events.records import copy_value
 from notebookflow.graph.stateful import Stateful
 from notebookflow.graph.windows import Window
 
-Held = tuple[int, int, int, int, Any]  # An input's time, number in order of arrival, edge, seq and event.
 _START = attrgetter("start")
 
 
@@ -55,16 +51,15 @@ class _Session:
 class Sessions(Operator):
     failed_before: Collection[tuple[int, int]] = ()  # In a refold, the edge and seq of each input that failed.
 
-    def __init__(self, stage: Stateful, codec: Codec, fold_for: Callable[[list[Window]], Operator]) -> None:
+    def __init__(self, stage: Stateful, codec: Codec, fold_for: FoldFor) -> None:
         assert stage.window is not None
         self._key, self._gap = stage.key, stage.window.size
-        self._codec = codec  # Of its inputs.
-        self._fold_for, self._lend = fold_for, lender(stage)
+        self._closing = Closing(stage, codec, fold_for)
         self._time = EventTime(stage.window)
         self._watermark = Watermark(stage.name, stage.window)
         self._open: dict[Any, list[_Session]] = {}  # Each key's, earliest first.
         self._ends: list[tuple[int, int, _Session]] = []  # A heap. A session may have grown since it was put there.
-        self._arrived = self._closed = 0
+        self._arrived = 0
 
     def _window(self, session: _Session) -> Window:
         return self._time.window(session.start, session.end, bool(self._time.aware))
@@ -81,11 +76,11 @@ class Sessions(Operator):
 
     def save(self) -> Any:
         spans = {key: [(it.arrival, it.start, it.end, it.held) for it in own] for key, own in self._open.items()}
-        counts = self._arrived, self._closed
+        counts = self._arrived, self._closing.count
         return {"aware": self._time.aware, "watermark": self._watermark.save(), "counts": counts, "open": spans}
 
     def load(self, saved: Any) -> None:
-        self._time.aware, (self._arrived, self._closed) = saved["aware"], saved["counts"]
+        self._time.aware, (self._arrived, self._closing.count) = saved["aware"], saved["counts"]
         self._watermark.load(saved["watermark"])
         self._open = {key: [_Session(key, *span) for span in spans] for key, spans in saved["open"].items()}
         self._ends = sorted((each.end, each.arrival, each) for sessions in self._open.values() for each in sessions)
@@ -115,9 +110,9 @@ class Sessions(Operator):
 
     def _hold(
         self, used: Indices, times: Indices, refs: Refs, events: list[Any], keys: list[Any]
-    ) -> tuple[list[tuple[int, _Session]], Indices]:
+    ) -> tuple[list[Closed], Indices]:
         """Put each input in its session. Gives the sessions that closed, with where they did, and the late inputs."""
-        closed, late, ends, gap, find = list[tuple[int, _Session]](), [], self._ends, self._gap, self._open.get
+        closed, late, ends, gap, find = list[Closed](), [], self._ends, self._gap, self._open.get
         columns = (used, times, self._watermark.advance(times), refs[EDGE, used], refs[SEQ, used])
         rows = zip(*(column.tolist() for column in columns), strict=True)
         for arrival, (position, time, mark, edge, seq) in enumerate(rows, self._arrived):
@@ -153,66 +148,26 @@ class Sessions(Operator):
             heapq.heappush(self._ends, (session.end, arrival, session))
         sessions[first:stop] = [session]
 
-    def _close(self, mark: int, position: int, closed: list[tuple[int, _Session]]) -> None:
+    def _close(self, mark: int, position: int, closed: list[Closed]) -> None:
         counts: dict[Any, int] = {}  # A key's sessions close earliest first, and are taken out together.
         while self._ends and self._ends[0][0] <= mark:
             end, arrival, session = heapq.heappop(self._ends)
             if session.held and end < session.end:
                 heapq.heappush(self._ends, (session.end, arrival, session))
             elif session.held:
-                closed.append((position, session))
+                closed.append(Closed(position, self._window(session), session.held))
                 counts[session.key] = counts.get(session.key, 0) + 1
         for key, count in counts.items():
             del self._open[key][:count]
             if not self._open[key]:
                 del self._open[key]
 
-    def _fold(self, closed: list[tuple[int, _Session]], gathering: Gathering, origins: Indices, late: Refs) -> Outcome:
-        """Fold the sessions that closed, all at once."""
-        positions, processed = np.array([position for position, _ in closed], np.int64), list[Refs]()
-        outcomes = self._outcomes([session for _, session in closed], origins[positions])
-
-        def placed(refs: Refs) -> Refs:
-            places = refs[ORIGIN]
-            return np.array([positions[places], refs[EDGE], refs[SEQ], (self._closed + places) * SLOTS_PER_WINDOW])
-
-        for outcome in outcomes:
-            folded = None if outcome.folded is None else placed(outcome.folded)
-            gathering.add(0, [Outcome(outcome.events, placed(outcome.lineage), folded=folded)])
-            processed.append(np.vstack([origins[positions[outcome.processed[ORIGIN]]], outcome.processed[EDGE:LINK]]))
-        failures = sorted((failure for outcome in outcomes for failure in outcome.failures), key=attrgetter("origin"))
-        gathering.failures += [failure._replace(origin=int(positions[failure.origin])) for failure in failures]
-        self._closed += len(closed)
-        return gathering.outcome(origins, processed, late)
-
-    def _outcomes(self, sessions: list[_Session], origins: Indices) -> list[Outcome]:
-        """With a session's place in the list for each origin."""
-        rows, sizes = list[Held](), []
-        for session in sessions:
-            if self.failed_before:
-                session.held = [held for held in session.held if held[2:4] not in self.failed_before]
-            session.held.sort()
-            rows += session.held
-            sizes.append(len(session.held))
-        if not rows:
-            return []
-        edges, seqs, objects = (list(map(itemgetter(part), rows)) for part in (2, 3, 4))
-        refs = np.array([np.repeat(np.arange(len(sessions)), sizes), edges, seqs], np.int64)
-        here().origins = origins
-        return self._folded(HeldInputs(self._codec, objects, refs, self._lend), list(map(self._window, sessions)))
-
-    def _folded(self, inputs: Inputs, windows: list[Window]) -> list[Outcome]:
-        fold = self._fold_for(windows)
-        fold.keep_going = self.keep_going
-        outcomes = fold.advance(inputs)
-        failures = with_events([failure for outcome in outcomes for failure in outcome.failures], inputs)
-        if self.keep_going or not failures:
-            return [*(replace(each, failures=[]) for each in outcomes), Outcome(failures=failures), *fold.flush(0)]
-        # The run stops here, but the sessions before this one still emit. Nothing of it may reach `output`.
-        earlier = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < failures[0].origin))
-        return [*(self._folded(earlier, windows) if len(earlier) else []), Outcome(failures=failures)]
+    def _fold(self, closed: list[Closed], gathering: Gathering, origins: Indices, late: Refs) -> Outcome:
+        for session in closed if self.failed_before else ():
+            session.held[:] = [held for held in session.held if held[2:4] not in self.failed_before]
+        return gathering.outcome(origins, self._closing.fold(closed, gathering, origins, self.keep_going), late)
 
     def end(self, origin: int) -> list[Outcome]:
-        closed = list[tuple[int, _Session]]()
+        closed = list[Closed]()
         self._close(LATEST + self._gap, 0, closed)
         return [self._fold(closed, Gathering(), np.array([origin]), NO_REFS)] if closed else []

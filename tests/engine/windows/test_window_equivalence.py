@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from windowed import (
     CROWDER,
@@ -15,6 +16,9 @@ from windowed import (
 )
 
 import notebookflow as nf
+from notebookflow.engine.batches import Inputs
+from notebookflow.engine.tick import fold_for
+from notebookflow.engine.windows import closing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far ahead of the events")
 
@@ -91,3 +95,61 @@ def test_an_aggregate_has_the_same_windows(tmp_path, shape, seed):
         (origin, key, start, sum(values), values[-1]) for origin, key, start, _, values in outputs
     ]
     assert archive.dropped()["seq"].tolist() == late
+
+
+def slots(archive):
+    return [slot for batch in archive.history().journal("gather").batches() for slot in batch["_slot"].to_pylist()]
+
+
+@pytest.mark.parametrize("together", [1, 5])
+def test_it_does_not_show_how_many_sessions_are_folded_together(tmp_path, monkeypatch, together):
+    hits, window, emit, expected = case("session", 2, failing=True)
+    flow = flow_of(tmp_path, hits, window, emit, on_error="record")
+    whole = flow.run()
+    monkeypatch.setattr(closing, "FOLDED_TOGETHER_EVENTS", together)
+    archive = flow.run()
+    assert observed(archive) == expected
+    assert slots(archive) == slots(whole)
+
+
+def test_a_session_that_stops_the_run_never_reaches_output(tmp_path):
+    shown = []
+
+    def output(key, total: int, window: nf.Window) -> Hit:
+        shown.append(key)
+        return Hit(key, 0, total)
+
+    @nf.stateful(key="key", initial=0, output=output, window=nf.session("5s", "at", lateness="0s"))
+    def shares(total: int, hit: Hit) -> int:
+        return total + 6 // hit.value
+
+    hits = [Hit("a", 0), Hit("a", 1), Hit("b", 10), Hit("b", 11, 0), Hit("c", 20), Hit("d", 30)]
+    with pytest.raises(nf.HandlerError) as raised:
+        nf.Flow("shares", nf.source("hits", Hit, hits) >> shares, journals=tmp_path).run()
+    assert (raised.value.origin, raised.value.event, shown) == (4, hits[3], ["a"])
+
+
+@pytest.mark.parametrize("emit", [nf.on_eof, nf.every(3)])
+@pytest.mark.parametrize("is_aggregate", [False, True])
+def test_inputs_that_are_taken_back_leave_no_trace(is_aggregate, emit):
+    def add(state: Hit, hit: Hit) -> None:
+        state.value += 6 // hit.value
+
+    if is_aggregate:
+        stage = nf.aggregate("add", Hit, key="key", emit=emit, total=("value", "sum"))
+    else:
+        stage = nf.stateful(key="key", initial=Hit("", 0), emit=emit)(add)
+    topology = nf.Flow("sums", nf.source("hits", Hit, []) >> stage).topology
+
+    def inputs(first, *hits):
+        seqs = range(first, first + len(hits))
+        return Inputs([topology.codecs["hits"].encode(list(hits))], np.array([seqs, [0] * len(hits), seqs]))
+
+    fold = fold_for(topology, "add")
+    fold.keep_going = True
+    fold.advance(inputs(0, Hit("a", 0), Hit("b", 0)))
+    before = repr(fold.save())
+    _, take_back = fold.provisionally(inputs(2, Hit("b", 0), Hit("c", 0), Hit("a", 0, 0), Hit("b", 0), Hit("c", 0)))
+    assert repr(fold.save()) != before
+    take_back()
+    assert repr(fold.save()) == before

@@ -367,5 +367,8 @@ def test_they_are_taken_when_the_work_outweighs_the_cost(tmp_path, monkeypatch):
     assert after(300, nf.Run.stop) == []
     assert after(4000, nf.Run.finish) == []
     assert after(6000, step, count=2) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpointing, "FIRST_WORK_SECONDS_MIN", 7000)
+        assert (after(6000, step), after(6000, nf.Run.stop)) == ([], [6])
     monkeypatch.setattr(checkpointing, "PART_SECONDS", 100)
     assert after(6000, step) == []

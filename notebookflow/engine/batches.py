@@ -62,6 +62,14 @@ class Inputs:
         """The events as objects that are this stage's own."""
         return self._gather(fresh=False)
 
+    def release(self) -> list[Any]:
+        """As `objects`, in a list that is the caller's to use up. If they are all, nothing else keeps them alive."""
+        objects = self.objects()
+        if len(objects) == sum(map(len, self.parts)):
+            for part in self.parts:
+                part.objects = None
+        return objects
+
     def fresh(self) -> list[Any]:
         """New objects, untouched by any handler."""
         return self._gather(fresh=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events.columns import Event, Variant
-from notebookflow.events.copiers import copier_for
+from notebookflow.events.copiers import copier_for, detacher_for
 from notebookflow.events.records import per_class
 from notebookflow.events.scalars import Notes
 from notebookflow.events.schema import Schema, describe, event_type, is_definition_of, shape
@@ -31,6 +31,7 @@ class Codec:
         self.shapes = [(name, shape(event.schema)) for name, event in self.events.items()]
         self.mutable = self._root.mutable
         self.copy_one = copier_for(self._root)
+        self.detach = detacher_for(self._root)
         self.nested = any(event.nested for event in self.events.values())
 
     def encode(self, objects: list[Any]) -> Events:
@@ -56,7 +57,7 @@ class Codec:
     def copy(self, objects: list[Any]) -> list[Any]:
         """Copies of objects that this codec has encoded, sharing nothing that can change."""
         if not self.mutable:
-            return objects
+            return objects.copy()
         if self.only and self.only.access and not self.nested:
             return self.only.access.copy_all(objects)
         return list(map(self.copy_one, objects))

@@ -1,13 +1,12 @@
 """Calling handlers, and making values of what they return.
 
-An emitted object is copied at once if anything else could still change it: if it has mutable parts, or if its
-reference count shows a second holder. A new flat event, which is nearly every one, is never copied.
+An emitted object, or a part of one, is copied at once if its reference count shows a second holder, which could still
+change it. A new event, which is nearly every one, is never copied.
 """
 
 from __future__ import annotations
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, compress, repeat
 from operator import is_not
@@ -53,87 +52,93 @@ class Emitter:
         self._codec = codec
         self._returns = returns
         self.copy = codec.copy_one
-        # An object whose reference count is above this is copied.
-        self.alone = -1 if codec.nested else _count_of_one_holder() if codec.mutable else sys.maxsize
-        self.result_alone = sys.maxsize if returns.many else self.alone
+        # An object whose reference count is above this is copied. Any other has only its shared parts copied.
+        self._alone = _count_of_one_holder() if codec.mutable else sys.maxsize
+        # The same for a call's result. Several events in one have been seen to by `listing`.
+        self.alone, self.detach = (sys.maxsize, None) if returns.many else (self._alone, codec.detach)
 
     def listing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with several results taken as they come: a generator may change one before the next."""
         if not self._returns.many:
             return function
-        alone, copy = self.alone, self.copy
+        alone, copy, detach = self._alone, self.copy, self._codec.detach
 
         def listed(*arguments: Any) -> list[Any]:
             items = function(*arguments) or ()
             # A list that nothing else holds is one more holder of each of its items, and a harmless one.
             most = alone + (type(items) is list and getrefcount(items) <= alone)
-            return [copy(item) if getrefcount(item) > most else item for item in items if item is not None]
+            return [
+                copy(item) if getrefcount(item) > most else detach(item) if detach else item
+                for item in items
+                if item is not None
+            ]
 
         return listed
+
+    def value_of(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The result of one call, sharing nothing that could change."""
+        result = function(*arguments)
+        return self.copy(result) if getrefcount(result) > self.alone else self.detach(result) if self.detach else result
 
     def call(
         self, function: Callable[..., Any], columns: list[list[Any]], keep_going: bool, may_spread: bool = False
     ) -> tuple[list[Any], Errors]:
-        """One result for each row of arguments; None where it failed, or was not reached."""
-        site, pending, count = here(), iter(columns[0]), len(columns[0])
+        """One result for each row of arguments; None where it failed, or was not reached.
+
+        The one or two columns are used up as it goes, so that each result can take the memory of an input just freed.
+        """
+        site, count = here(), len(columns[0])
         results: list[Any] = []
         errors: Errors = {}
-
-        def work(index: int) -> Any:
-            result = function(*(column[index] for column in columns))
-            return result if result is None or self.result_alone == sys.maxsize else self.copy(result)
+        for column in columns:
+            column.reverse()
 
         def spread(size: int) -> Crew:
-            deque(pending, maxlen=0)  # The loop in `_in_turn` then ends with the handler that it is in.
-            return Crew(site, work, range(len(results) + 1, count), size, keep_going)
+            rest = list(zip(*columns, strict=True))
+            columns[0].clear()  # The loop in `_in_turn` then ends with the handler that it is in.
+
+            def work(index: int) -> Any:
+                return self.value_of(function, *rest[count - 1 - index])
+
+            return Crew(site, work, range(count - len(rest), count), size, keep_going)
 
         site.follow(results.__len__)
         site.spread = spread if may_spread else None
         try:
-            self._in_turn(site, map(function, pending, *columns[1:]), work, columns[0], results, errors, keep_going)
-            if site.crew and len(results) < count:
+            self._in_turn(function, columns, results, errors, keep_going)
+            if site.crew and (keep_going or not errors):
                 site.crew.work()
         finally:
             crew, site.crew, site.spread = site.crew, None, None
             site.follow(None)
             if crew:
                 crew.disband()
-        if crew:
+        if crew and (keep_going or not errors):
             results += map(crew.results.get, range(len(results), count))
             errors |= crew.errors
             if errors and not keep_going:
                 errors = {min(errors): errors[min(errors)]}
+        results += [None] * (count - len(results))
         return results, errors
 
     def _in_turn(
-        self,
-        site: Site,
-        calls: Iterator[Any],
-        work: Callable[[int], Any],
-        events: list[Any],
-        results: list[Any],
-        errors: Errors,
-        keep_going: bool,
+        self, function: Callable[..., Any], columns: list[list[Any]], results: list[Any], errors: Errors, go_on: bool
     ) -> None:
-        append, alone = results.append, self.result_alone
-        # A filter returns its input, which the batch holds too.
-        passed_on = getrefcount(events[0]) + alone - 1 if events and alone > 0 else alone
-        while len(results) < len(events) and not site.crew:
+        alone, copy, detach = self.alone, self.copy, self.detach
+        firsts, seconds, has_one = columns[0], columns[-1], len(columns) == 1
+        while firsts and (go_on or not errors):
             try:
-                for result in calls:
-                    if result is None or getrefcount(result) <= alone:  # noqa: SIM114
-                        append(result)
-                    elif result is events[len(results)] and getrefcount(result) <= passed_on:
-                        append(result)
-                    else:
-                        append(self.copy(result))
-                if len(results) < (site.crew.first if site.crew else len(events)):
-                    site.follow(results.__len__)
-                    work(len(results))  # `map` took the handler's StopIteration for its own; get it again.
-                    raise StopIteration
+                while firsts:  # This is `value_of`, without the cost of calling it.
+                    result = function(firsts.pop()) if has_one else function(firsts.pop(), seconds.pop())
+                    if result is not None:
+                        if getrefcount(result) > alone:
+                            result = copy(result)
+                        elif detach:
+                            result = detach(result)
+                    results.append(result)
             except Exception as error:
                 errors[len(results)] = error
-                results += [None] * (1 if keep_going else len(events) - len(results))
+                results.append(None)
 
     def pack(self, results: list[Any], errors: Errors) -> Packed:
         """Encode the results. One that cannot be stored is left out whole, and joins `errors`."""
@@ -159,7 +164,7 @@ class Emitter:
         return list(compress(results, kept)), np.flatnonzero(np.frombuffer(kept, np.bool_))
 
     def map(self, function: Callable[..., Any], columns: list[list[Any]], refs: Refs, keep_going: bool) -> Outcome:
-        """Call a handler for each row, and account for every one."""
+        """Call a handler for each row, and account for every one. A failure is given without its event."""
         here().refs = refs
         results, errors = self.call(function, columns, keep_going, may_spread=True)
         if errors and not keep_going:
@@ -167,7 +172,7 @@ class Emitter:
         events, makers = self.pack(results, errors)
         if makers is None:
             return Outcome(events, refs, refs)
-        failures = [failure_at(refs, index, errors[index], columns[0][index]) for index in sorted(errors)]
+        failures = [failure_at(refs, index, errors[index]) for index in sorted(errors)]
         lineage = refs.take(makers, axis=1)
         silent = np.ones(len(results), np.bool_)
         silent[makers] = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import repeat
-from operator import length_hint
 from sys import getrefcount
 from typing import Any
 
@@ -61,7 +60,7 @@ class Folding(Fold):
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         if not self.keep_going:
-            return [self._fold(inputs.objects(), inputs.refs, None)[0]]
+            return [self._fold(inputs.release(), inputs.refs, None)[0]]
         events = inputs.objects()
 
         def attempt(start: int, stop: int, undo: Undo) -> tuple[Outcome, int | None]:
@@ -119,26 +118,24 @@ class Folding(Fold):
         failed = min(errors, default=None)
         if failed is None and stage.is_deferred:
             self._change(slots, names)
-        failures = [] if failed is None else [failure_at(refs, failed, errors[failed], events[failed])]
+        failures = [] if failed is None else [failure_at(refs, failed, errors[failed])]
         return Outcome(emitted, lineage, folded, [], failures, folded), failed
 
     def _loop(
         self, events: list[Any], slots: list[int], names: list[int], results: list[Any], due: list[Any], errors: Errors
     ) -> None:
+        """It uses `events` up, so that each result can take the memory of an input just freed."""
         stage, states, keys = self._stage, self._slots.states, self._slots.keys_
-        handler, output, alone, append = (
-            stage.handler.function,
-            self._output,
-            self._emitter.result_alone,
-            results.append,
-        )
+        handler, output = stage.handler.function, self._output
+        alone, copy, detach = self._emitter.alone, self._emitter.copy, self._emitter.detach
         in_place, may_be_none = stage.results == [type(None)], type(None) in stage.results
         each, triggered = stage.emit == always, not stage.is_deferred
-        pending, copy = iter(slots), self._emitter.copy
-        here().follow(lambda: len(slots) - length_hint(pending) - 1)
+        last = len(events) - 1
+        events.reverse()
+        here().follow(lambda: last - len(events))
         try:
-            for slot, event in zip(pending, events, strict=False):
-                state = states[slot]
+            for slot in slots:
+                event, state = events.pop(), states[slot]
                 if state is UNSEEN:
                     state = states[slot] = self._seed(event)
                 if in_place:
@@ -150,17 +147,17 @@ class Folding(Fold):
                         raise TypeError(
                             "it returned None. Return the state, or annotate `-> None` to change it in place"
                         )
-                if each:
+                if each:  # This is `Emitter.value_of`, without the cost of calling it.
                     result = output(keys[slot], state)
-                    append(copy(result) if getrefcount(result) > alone else result)
+                    results.append(copy(result) if getrefcount(result) > alone else detach(result) if detach else result)
                 elif triggered:
-                    place = len(slots) - length_hint(pending) - 1
+                    place = last - len(events)
                     self._changed[slot] = names[place]
                     for ready in self._ready(slot, event):
                         due.append((place, ready, self._changed.pop(ready)))
-                        append(self._snapshot(ready))
+                        results.append(self._emitter.value_of(self._snapshot, ready))
         except Exception as error:
-            errors[len(slots) - length_hint(pending) - 1] = error
+            errors[last - len(events)] = error
         here().follow(None)
 
     def _ready(self, slot: int, event: Any) -> list[int]:
@@ -171,8 +168,7 @@ class Folding(Fold):
         return [] if self._count % emit.count else list(self._changed)
 
     def _snapshot(self, slot: int) -> Any:
-        result = self._output(self._slots.keys_[slot], self._slots.states[slot])
-        return self._emitter.copy(result) if getrefcount(result) > self._emitter.result_alone else result
+        return self._output(self._slots.keys_[slot], self._slots.states[slot])
 
     def end(self, origin: int) -> list[Outcome]:
         if not self._slots and not self._stage.key and self._initial is not NO_INITIAL:

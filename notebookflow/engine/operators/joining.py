@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from pydantic import BaseModel
 
-from notebookflow.engine.batches import LINK, Inputs, Outcome
+from notebookflow.engine.batches import EDGE, LINK, Inputs, Outcome
 from notebookflow.engine.operators.emission import Emitter, extend
 from notebookflow.engine.operators.matching import FAILED, MISSED, Matcher, Matching
 from notebookflow.events.codec import Codec
@@ -52,7 +52,7 @@ class Joining(Matcher):
             guard_model(row, ReadOnly(vars(row)))
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
-        events, matching, seqs = inputs.objects(), Matching(inputs.refs), list[int]()
+        events, matching, seqs = inputs.release(), Matching(inputs.refs), list[int]()
         for stores, start, stop in matching.stretches():
             if stores:
                 seqs += self._store(matching, start, events[start:stop])
@@ -69,6 +69,9 @@ class Joining(Matcher):
             events = [*events, *(event for _, event, _ in matching.released)]
             events, seqs = list(map(events.__getitem__, order.tolist())), lineage[LINK].tolist()
         outcome = self._emitter.map(self._function, [events, list(map(self._rows.get, seqs))], lineage, self.keep_going)
+        if outcome.failures and matching.released:  # They came in an earlier batch, where nobody else can find them.
+            held = {ref[EDGE:LINK]: event for _, event, ref in matching.released}
+            outcome.failures = [each._replace(event=held.get((each.edge, each.seq))) for each in outcome.failures]
         return [outcome, self._settle(matching, matches)]
 
     def _look_up(self, matching: Matching, events: list[Any], seqs: list[int], stop: int) -> None:

@@ -14,7 +14,7 @@ class Mapping(Operator):
         self._function = self._emitter.listing(stage.handler.function)
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
-        return [self._emitter.map(self._function, [inputs.objects()], inputs.refs, self.keep_going)]
+        return [self._emitter.map(self._function, [inputs.release()], inputs.refs, self.keep_going)]
 
 
 class Collecting(Operator):

@@ -20,7 +20,7 @@ from notebookflow.engine.batches import EDGE, ORIGIN, SEQ, Failure, Refs, failur
 from notebookflow.engine.guarding import call_at
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Codec, Events
-from notebookflow.graph.middleware import Middleware, through
+from notebookflow.graph.middleware import through
 from notebookflow.graph.resilience import RateLimit
 from notebookflow.graph.sinks import Destination, Outlet, RowFailed, SinkContext, delivery_id
 from notebookflow.graph.stages import Delivery, Sink
@@ -102,14 +102,13 @@ class Deliverer:
 class BatchDeliverer(Deliverer):
     """`deliver` only queues; `flush` syncs the commits and writes."""
 
-    middleware: tuple[Middleware, ...] = ()
-
     def __init__(self, sink: Sink, writer: Writer, show: Show, delivers_replayed: bool, topology: Topology) -> None:
         super().__init__(sink, writer, show, delivers_replayed)
         assert sink.destination is not None
         self._destination: Destination = sink.destination
         self._topology = topology
         self._codec = topology.codecs[sink.name]
+        self._middleware = topology.middleware.get(sink.name, ())
         self._outlet: Outlet | None = None
         self._queue: deque[tuple[Events, Refs]] = deque()
         self._failed: set[tuple[int, int]] = set()  # Recorded failures, which a lower `held` must not bring back.
@@ -243,7 +242,7 @@ class BatchDeliverer(Deliverer):
             raise blamed[0]
 
         try:
-            through(self.middleware, call_at(self.sink.name, (), stop - self.delivered, is_outside=True), attempt)
+            through(self._middleware, call_at(self.sink.name, (), stop - self.delivered, is_outside=True), attempt)
         except Exception as error:
             if error in blamed:
                 raise RowFailed(self.delivered, error) from None
@@ -252,9 +251,9 @@ class BatchDeliverer(Deliverer):
     def _write(self, events: Events, lineage: Refs, first: int, stop: int) -> Iterator[Failure]:
         assert self._outlet is not None
         while (seq := self.delivered) < stop:
-            end = seq + 1 if any(isinstance(each, RateLimit) for each in self.middleware) else stop
+            end = seq + 1 if any(isinstance(each, RateLimit) for each in self._middleware) else stop
             try:
-                if self.middleware:
+                if self._middleware:
                     self._write_guarded(events, first, end)
                 else:
                     self._outlet.write(events.slice(seq - first, stop - first), seq)

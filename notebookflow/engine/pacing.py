@@ -5,6 +5,7 @@ from __future__ import annotations
 from notebookflow.events.columnar import COLUMNAR_ROWS_MAX, OBJECT_ROWS_MAX
 
 TICK_SECONDS_MAX = 0.1
+TICK_BYTES_MAX = 1 << 25
 # With an executor, workers idle between ticks and each task has a fixed cost, so ticks are longer and larger.
 SPREAD_TICK_SECONDS_MAX = 1.0
 SPREAD_ROWS_MAX = 2**16
@@ -25,13 +26,14 @@ def default_batch(is_columnar: bool, is_spread: bool) -> int:
 class Pace:
     def __init__(self, max_batch: int, is_spread: bool = False) -> None:
         self._seconds_max = SPREAD_TICK_SECONDS_MAX if is_spread else TICK_SECONDS_MAX
+        self._bytes_max = TICK_BYTES_MAX
         self._max_batch = max_batch
         self.size = 1
 
-    def observe(self, events: int, seconds: float) -> None:
-        fitting = int(events * self._seconds_max / max(seconds, 1e-6))
-        if events >= self.size or seconds > self._seconds_max:
-            self.size = max(1, min(fitting, self.size * GROWTH_MAX, self._max_batch))
+    def observe(self, events: int, seconds: float, written_bytes: int = 0) -> None:
+        fullness = max(seconds / self._seconds_max, written_bytes / self._bytes_max, 1e-6)
+        if events >= self.size or fullness > 1:
+            self.size = max(1, min(int(events / fullness), self.size * GROWTH_MAX, self._max_batch))
 
     def widen(self, concurrency: int) -> None:
         """Slow calls that overlap are no reason for a small batch."""

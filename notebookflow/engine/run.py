@@ -74,7 +74,7 @@ class Run:
     @property
     def is_busy(self) -> bool:
         """Some thread is at work in it."""
-        return self.runner.is_busy
+        return self.runner.turns.is_taken
 
     @property
     def rate(self) -> float | None:
@@ -162,7 +162,7 @@ class Run:
     def pause(self) -> None:
         """Stop playing, once the tick under way is delivered and on disk, or is held where middleware waits."""
         self.runner.signal(Signal.PAUSE)
-        if not self.runner.is_inside:
+        if not self.runner.turns.is_inside:
             with self.runner.changed:
                 waits = self.runner.waits
                 self.runner.changed.wait_for(lambda: not waits.is_playing or waits.is_held or self.status != "paused")
@@ -177,7 +177,7 @@ class Run:
     def wait_idle(self, timeout: float | None = None) -> None:
         """Block until all available input is processed and delivered. A paused run does that work here."""
         runner, deadline = self.runner, None if timeout is None else time.monotonic() + timeout
-        if runner.is_inside:
+        if runner.turns.is_inside:
             raise FlowError("A handler or sink cannot wait for its own run to be idle: it would be waiting for itself.")
         while runner.is_open:
             if runner.status == Status.PAUSED and (self._has_work() or runner.waits.is_held):
@@ -186,7 +186,7 @@ class Run:
             else:
                 with runner.changed:
                     # In this order: a feed hands on to the queue, and the queue to a tick.
-                    if not (runner.schedule.is_reading or self._has_work() or runner.is_busy):
+                    if not (runner.schedule.is_reading or self._has_work() or runner.turns.is_taken):
                         break
                     runner.changed.wait(POLL_SECONDS)
             if deadline is not None and time.monotonic() > deadline and runner.is_open:

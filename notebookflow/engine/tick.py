@@ -315,7 +315,7 @@ class Machine:
             else:
                 piece, refs = events.recast(edge.codec), own.copy()
             objects = edge.codec.copy(piece.objects) if shares and piece.objects else piece.objects
-            piece = Events(edge.codec, piece.array, objects)
+            piece = piece.with_objects(objects)
             refs[EDGE] = edge.index
             if len(piece):
                 (tick.fed_back if edge.kind == FEEDBACK else tick.queues)[edge.stage].append((piece, refs))

@@ -28,6 +28,7 @@ class Codec:
         self.only = next(iter(self.events.values())) if len(self.events) == 1 else None
         self._root = self.only or Variant(self.events)
         self.type: pa.DataType = self._root.type
+        self.names: list[str] = self.type.names
         self.shapes = [(name, shape(event.schema)) for name, event in self.events.items()]
         self.mutable = self._root.mutable
         self.copy_one = copier_for(self._root)
@@ -37,8 +38,9 @@ class Codec:
     def encode(self, objects: list[Any]) -> Events:
         """Raises `Unstorable` unless a journal would give every object back exactly."""
         notes = Notes()
-        array = self._root.encode(objects, notes)
-        return Events(self, array, None if notes.converted else objects)
+        columns = self._root.children(objects, notes)
+        array = pa.Array.from_buffers(self.type, len(objects), [None], children=columns)
+        return Events(self, array, None if notes.converted else objects, columns)
 
     def decode(self, array: pa.Array) -> list[Any]:
         return self._root.decode(array)
@@ -77,15 +79,26 @@ def codec_for(*classes: type) -> Codec:
 class Events:
     """A batch. The array is the truth; `objects` are the same events where building them again can be saved."""
 
-    __slots__ = ("array", "codec", "objects")
+    __slots__ = ("_columns", "array", "codec", "objects")
 
-    def __init__(self, codec: Codec, array: pa.Array, objects: list[Any] | None = None) -> None:
+    def __init__(
+        self, codec: Codec, array: pa.Array, objects: list[Any] | None = None, columns: list[pa.Array] | None = None
+    ) -> None:
         self.codec = codec
         self.array = array
         self.objects = objects
+        self._columns = columns
 
     def __len__(self) -> int:
         return len(self.array)
+
+    def columns(self) -> list[pa.Array]:
+        """The children of the array."""
+        return self._columns or self.array.flatten()
+
+    def with_objects(self, objects: list[Any] | None) -> Events:
+        """The same rows, for another consumer."""
+        return Events(self.codec, self.array, objects, self._columns)
 
     def decode(self) -> list[Any]:
         """New objects, as a journal would give them."""

@@ -5,6 +5,7 @@ Given no classes, a column reads records as dicts and enums as their values.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress, pairwise, repeat
 from operator import contains, is_not
@@ -14,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events import tagged
-from notebookflow.events.records import extra_fields, given_fields, is_record, record_class, to_dicts, undeclared
+from notebookflow.events.records import extra_fields, is_record, record_class, to_dicts, undeclared
 from notebookflow.events.scalars import (
     TEXT,
     Choice,
@@ -81,6 +82,8 @@ class Optional(Column):
         self.mutable = inner.mutable
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        if isinstance(self.inner, Native) and (array := self.inner.with_nulls(values)) is not None:
+            return array
         present = bytes(map(is_not, values, repeat(None)))
         if 1 not in present:
             return pa.nulls(len(values), self.type)
@@ -149,7 +152,15 @@ class Pairs(Column):
         return list(map(dict, _unnest(array, list(zip(hashed, self.item.decode(flat.field(1)), strict=True)))))
 
 
-class Record(Column):
+class Struct(Column):
+    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+        return pa.Array.from_buffers(self.type, len(values), [None], children=self.children(values, notes))
+
+    @abstractmethod
+    def children(self, values: Sequence[Any], notes: Notes) -> list[pa.Array]: ...
+
+
+class Record(Struct):
     """A struct with a child for each field, then `_unset` (a bit for each default that was used) and `_extra`."""
 
     def __init__(self, schema: Schema, classes: Classes) -> None:
@@ -157,6 +168,8 @@ class Record(Column):
         self.cls: Any = classes.get(schema["class"])
         self.access = record_class(self.cls) if self.cls else None
         self.fields = {name: column_for(field, classes) for name, field in schema["fields"].items()}
+        getters = map(self.access.getter, self.fields) if self.access else ()
+        self._readers = list(zip(self.fields, self.fields.values(), getters, strict=False))
         self.defaults: list[str] = schema.get("defaults", [])
         self.untyped = Untyped(classes)
         children = [(name, column.type) for name, column in self.fields.items()]
@@ -183,10 +196,6 @@ class Record(Column):
             return Unstorable(f"is declared {name} but holds its subclass {kind.__name__}. Declare a union of the two")
         return mismatch(value, name)
 
-    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
-        children = self.children(values, notes)
-        return pa.Array.from_buffers(self.type, len(values), [None], children=children)
-
     def children(self, values: Sequence[Any], notes: Notes) -> list[pa.Array]:
         assert self.access is not None
         if not all_of(self.cls, values):
@@ -200,29 +209,29 @@ class Record(Column):
                 raise Unstorable("is not declared, so a replay would lack it. Declare it as a field", (stray,))
             if self.access.is_model:
                 notes.convert()  # A cached property may be out of date, and a replay would work it out afresh.
-        try:
-            columns = self.access.columns(rows)
-        except (KeyError, AttributeError) as error:
-            raise Unstorable(f"lacks a field: {error}") from None
-        children = [self._child(name, column, notes) for name, column in zip(self.fields, columns, strict=True)]
+        children = []
+        for name, column, getter in self._readers:
+            try:
+                children.append(column.encode(list(map(getter, rows)), notes))
+            except Unstorable as error:
+                raise error.under(name) from None
+            except (KeyError, AttributeError) as error:
+                raise Unstorable(f"lacks a field: {error}") from None
         if self.defaults:
-            given = list(map(given_fields, values))
-            flags = b"".join(bytes(map(contains, given, repeat(name))) for name in self.defaults)
+            given = [value.__pydantic_fields_set__ for value in values]
+            flags = b"".join([bytes(map(contains, given, repeat(name))) for name in self.defaults])
             children.append(self.unset(~np.frombuffer(flags, np.bool_).reshape(len(self.defaults), len(values))))
         if self.schema.get("extra"):
-            children.append(self._child(EXTRA, list(map(extra_fields, values)), notes))
+            try:
+                children.append(self.untyped.encode(list(map(extra_fields, values)), notes))
+            except Unstorable as error:
+                raise error.under(EXTRA) from None
         return children
 
     def unset(self, flags: Any) -> pa.Array:
         """The `_unset` child, from a row of flags for each field that has a default."""
         bits = flags.view(np.uint8) if len(flags) == 1 else np.packbits(flags, axis=0, bitorder="little")
         return pa.Array.from_buffers(pa.binary(len(bits)), flags.shape[1], [None, pa.py_buffer(bits.T.tobytes())])
-
-    def _child(self, name: str, values: list[Any], notes: Notes) -> pa.Array:
-        try:
-            return self.fields.get(name, self.untyped).encode(values, notes)
-        except Unstorable as error:
-            raise error.under(name) from None
 
     def values(self, array: pa.Array, name: str) -> list[Any]:
         """One field of every row."""
@@ -286,7 +295,7 @@ def _overflows(value: Any) -> bool:
     return isinstance(value, list | tuple | set | frozenset) and any(map(_overflows, value))
 
 
-class Variant(Column):
+class Variant(Struct):
     """One of several records: `_type` names it, and only the child of that name is not null."""
 
     def __init__(self, options: Mapping[str, Record]) -> None:
@@ -294,7 +303,7 @@ class Variant(Column):
         self.type = pa.struct([(TYPE, TEXT), *((name, option.type) for name, option in options.items())])
         self.mutable = any(option.mutable for option in options.values())
 
-    def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
+    def children(self, values: Sequence[Any], notes: Notes) -> list[pa.Array]:
         kinds = list(map(type, values))
         codes = {kind: self._code(value) for kind, value in dict(zip(kinds, values, strict=True)).items()}
         chosen = np.fromiter(map(codes.__getitem__, kinds), np.int64, len(kinds))
@@ -302,7 +311,7 @@ class Variant(Column):
         for code, option in enumerate(self.options.values()):
             present = chosen == code
             children.append(spread(option.encode(list(compress(values, present.tobytes())), notes), present))
-        return pa.StructArray.from_arrays(children, type=self.type)
+        return children
 
     def _code(self, value: Any) -> int:
         options = list(self.options.values())

@@ -31,7 +31,6 @@ _set_values = vars(BaseModel)["__dict__"].__set__
 _set_given = vars(BaseModel)["__pydantic_fields_set__"].__set__
 _set_extra = vars(BaseModel)["__pydantic_extra__"].__set__
 _set_private = vars(BaseModel)["__pydantic_private__"].__set__
-_values_of = vars(BaseModel)["__dict__"].__get__
 given_fields = attrgetter("__pydantic_fields_set__")
 extra_fields = attrgetter("__pydantic_extra__")
 
@@ -71,18 +70,19 @@ class RecordClass:
             self.fields = [field.name for field in dataclasses.fields(cls)]
             self.frozen = cls.__dataclass_params__.frozen
             self.has_extra = False
-        self._getters: list[Any] = [itemgetter(name) if self.is_model else attrgetter(name) for name in self.fields]
+
+    def getter(self, name: str) -> Callable[[Any], Any]:
+        """What reads a field from one of `rows`."""
+        return itemgetter(name) if self.is_model else attrgetter(name)
 
     def read(self, records: Sequence[Any]) -> list[list[Any]]:
         """One list of values for each field."""
-        return self.columns(self.rows(records))
+        rows = self.rows(records)
+        return [list(map(self.getter(name), rows)) for name in self.fields]
 
     def rows(self, records: Sequence[Any]) -> Sequence[Any]:
         """What holds each record's fields: a model's dict, or a dataclass itself."""
-        return list(map(_values_of, records)) if self.is_model else records
-
-    def columns(self, rows: Sequence[Any]) -> list[list[Any]]:
-        return [list(map(getter, rows)) for getter in self._getters]
+        return [record.__dict__ for record in records] if self.is_model else records
 
     def build(
         self,

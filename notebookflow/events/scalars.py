@@ -7,6 +7,7 @@ import reprlib
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from enum import Enum
 from operator import attrgetter
 from typing import Any
@@ -97,6 +98,14 @@ class Native(Column):
         self.kind = SCALARS[name]
         self.type = _NATIVE[name]
         self._packed = _PACKED.get(name)
+        self._or_none = frozenset([self.kind, type(None)])
+
+    def with_nulls(self, values: Sequence[Any]) -> pa.Array | None:
+        """The column, if each value is None or can be stored just as it is."""
+        if self._or_none.issuperset(map(type, values)):
+            with suppress(Unstorable):
+                return to_arrow(values, self.type)
+        return None
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
         values = exactly(self.kind, values, notes)

@@ -142,14 +142,17 @@ class Validator:
                 if not looks_after or (
                     not stored[1] and self._hold_plain_data(self._with_large_ints(items, stored[0]))
                 ):
-                    return self._detached(*stored) if self._keeps_containers else stored
+                    return self._detached(*stored, is_new=True) if self._keeps_containers else stored
         objects: list[Any] = []
         invalid = self.fill(objects, items)
         events, unstorable = self.store(objects)
         return events, unstorable or invalid
 
-    def _detached(self, events: Events, problems: list[Problem]) -> tuple[Events, list[Problem]]:
-        events.objects = events.objects and self.codec.copy(events.objects)
+    def _detached(self, events: Events, problems: list[Problem], is_new: bool = False) -> tuple[Events, list[Problem]]:
+        """An event that is new can share only its parts with the caller."""
+        if objects := events.objects:
+            detach = self.codec.detach
+            events.objects = list(map(detach, objects)) if is_new and detach else self.codec.copy(objects)
         return events, problems
 
     def _with_large_ints(self, items: Sequence[Any], events: Events) -> Sequence[Any]:

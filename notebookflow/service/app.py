@@ -83,7 +83,7 @@ class App(Observer):
                 if runner.is_open:
                     runner.set_policy(self._on_error)
 
-        if status.why_not_ready(self.run) and (runner.is_busy or runner.status == "playing"):
+        if status.why_not_ready(self.run) and (runner.turns.is_taken or runner.status == "playing"):
             # A catch-up holds the turn for as long as it takes, and applies `on_error` itself on the way.
             runner.on_error = self._on_error
             threading.Thread(target=set_policy, name="notebookflow-policy", daemon=True).start()

@@ -227,7 +227,7 @@ def test_a_destination_that_is_behind_wins_and_failures_are_recorded_once():
 
 
 def test_a_destination_gets_only_durable_rows_and_ticks_share_a_sync(monkeypatch):
-    monkeypatch.setattr("notebookflow.engine.runner.QUEUED_SECONDS_MAX", 3600)
+    monkeypatch.setattr("notebookflow.engine.sinks.QUEUED_SECONDS_MAX", 3600)
     run = table_flow(table := Table(), 20_000).changed(max_batch=256).start()
     writer, durable, syncs = run.runner.writer, [], []
     sync = writer.sync

@@ -273,5 +273,4 @@ def envelope(codec: Codec, batch: pa.RecordBatch) -> dict[str, pa.Array]:
 
 def to_batch(events: Events, columns: dict[str, pa.Array]) -> pa.RecordBatch:
     """Rows for a stage's journal: the payload, then the envelope."""
-    names = [*events.codec.type.names, *columns]
-    return pa.RecordBatch.from_arrays([*events.array.flatten(), *columns.values()], names=names)
+    return pa.RecordBatch.from_arrays([*events.columns(), *columns.values()], [*events.codec.names, *columns])

@@ -21,10 +21,10 @@ SEGMENT_COMMITS_MAX = 2048
 HASHED_ASIDE_BYTES_MIN = 1 << 21  # Below this, a thread costs more than it saves.
 
 
-def _checksums(messages: list[pa.Buffer]) -> Callable[[], list[str]]:
+def _checksums(messages: list[pa.Buffer], size: int) -> Callable[[], list[str]]:
     """A function that gives their checksums. Large ones are worked out meanwhile, while the caller writes."""
     sums: list[str] = []
-    if sum(map(len, messages)) < HASHED_ASIDE_BYTES_MIN:
+    if size < HASHED_ASIDE_BYTES_MIN:
         sums += map(checksum, messages)
         return lambda: sums
     thread = threading.Thread(target=sums.extend, args=[map(checksum, messages)], name="notebookflow checksums")
@@ -70,7 +70,8 @@ class Lane:
     def _path(self, name: str) -> Path:
         return self._folder / (journal_file(name, self._segment) if name else log_file(self._name, self._segment))
 
-    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> None:
+    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record) -> int:
+        """It gives the size of the blocks in bytes."""
         if self._is_full():
             self._roll()
         with self._appending:
@@ -79,7 +80,8 @@ class Lane:
                 if not self._lengths.get(name):
                     blocks.append((name, 0, batch.schema.serialize()))
                 blocks.append((name, batch.num_rows, batch.serialize()))
-            checksums = _checksums([message for _, _, message in blocks])
+            messages = [message for _, _, message in blocks]
+            checksums = _checksums(messages, size := sum(map(len, messages)))
 
             def described() -> Record:
                 summed = zip(blocks, checksums(), strict=True)
@@ -89,6 +91,7 @@ class Lane:
             self._append([(name, message) for name, _, message in blocks], described)
             self._unsynced.update(batches, [_LOG])
             self._commits, self.committed = self._commits + 1, self.tip
+        return size
 
     def _is_full(self) -> bool:
         has_many = self._commits >= SEGMENT_COMMITS_MAX and self._name != EFFECTS  # No summary can replace its records.

@@ -142,8 +142,11 @@ class Writer:
             held.release()
             raise
 
-    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record, passed_over: str | None = None) -> None:
-        """Commit a tick, to be durable within a second. The cursor of the sink `passed_over` moves on with it."""
+    def commit(self, batches: Mapping[str, pa.RecordBatch], record: Record, passed_over: str | None = None) -> int:
+        """Commit a tick, to be durable within a second, and say how many bytes its blocks took.
+
+        The cursor of the sink `passed_over` moves on with it.
+        """
         delivered = self.cursors.counts()
         if passed_over:
             delivered[passed_over] += 1
@@ -152,9 +155,10 @@ class Writer:
             self.lanes[EFFECTS].sync()
         elif calls != before:  # A power cut can keep this commit and lose these calls, and then it must not count.
             record = record | {"calls": [calls.segment, before.length, calls.length, before.head]}
-        self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
+        size = self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
         self._recorded, self._calls = delivered, calls
         self.sync_soon()
+        return size
 
     def note(self, **facts: Any) -> None:
         """Add to the manifest while the run goes on."""

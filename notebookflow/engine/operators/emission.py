@@ -17,7 +17,7 @@ import numpy as np
 
 from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
 from notebookflow.engine.effects.crew import Crew
-from notebookflow.engine.effects.sites import Site, here
+from notebookflow.engine.effects.sites import here
 from notebookflow.events.codec import Codec, Events, Indices
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import Returns

@@ -149,7 +149,9 @@ class Folding(Fold):
                         )
                 if each:  # This is `Emitter.value_of`, without the cost of calling it.
                     result = output(keys[slot], state)
-                    results.append(copy(result) if getrefcount(result) > alone else detach(result) if detach else result)
+                    results.append(
+                        copy(result) if getrefcount(result) > alone else detach(result) if detach else result
+                    )
                 elif triggered:
                     place = last - len(events)
                     self._changed[slot] = names[place]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from notebookflow.engine.batches import Inputs, Operator, Outcome
 from notebookflow.engine.operators.emission import Emitter
-from notebookflow.events.codec import Codec, Events
+from notebookflow.events.codec import Codec
 from notebookflow.graph.stages import Transform
 
 
@@ -25,7 +25,7 @@ class Collecting(Operator):
 
     def advance(self, inputs: Inputs) -> list[Outcome]:
         events = inputs.events(self._codec)
-        return [Outcome(Events(self._codec, events.array, events.objects), inputs.refs, inputs.refs)]
+        return [Outcome(events.with_objects(events.objects), inputs.refs, inputs.refs)]
 
 
 class Placeholder(Operator):

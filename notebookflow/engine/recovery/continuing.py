@@ -24,7 +24,6 @@ from notebookflow.engine.recovery.comparing import refusal
 from notebookflow.engine.recovery.refolding import refold, stored_lineage
 from notebookflow.engine.recovery.upgrading import as_today, earlier_schemas, inputs_as_today
 from notebookflow.engine.runner import CONSOLE_LINES_MAX, Runner
-from notebookflow.engine.step import Step
 from notebookflow.errors import ArchiveError, FlowWarning, ResumeError, WiringError
 from notebookflow.events.tagged import as_python
 from notebookflow.graph.topology import Topology
@@ -179,7 +178,7 @@ def catch_up(runner: Runner) -> None:
     runner.counts, runner.events = history.counts.copy(), history.consumed.total()
     runner.timers.note(runner.emitted)
     runner.open_destinations()
-    for deliverer in runner.deliverers.values():
+    for deliverer in runner.sinks.deliverers.values():
         _deliver_backlog(runner, history, deliverer)
 
 
@@ -232,9 +231,7 @@ def _deliver_backlog(runner: Runner, history: History, deliverer: Deliverer) -> 
         lineage = stored_lineage(runner.topology, name, [block])
         replayed = int((lineage[ORIGIN] < runner.replayed_origins).sum())  # A compacted block can hold both kinds.
         count = replayed or len(block)
-        runner.deliver(
-            deliverer, payload(codec, cursor.read(count)), lineage[:, :count], bool(replayed), Step(runner.topology)
-        )
-        if not runner.may_queue_more():
+        runner.sinks.deliver(name, payload(codec, cursor.read(count)), lineage[:, :count], bool(replayed))
+        if not runner.sinks.may_queue_more:
             runner.flush()
     runner.flush()

@@ -1,6 +1,7 @@
 """Events are values: no later change to an object reaches another stage or a journal."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pytest
 from counting import Number, Total, collector, counting_flow, numbers, values
@@ -221,3 +222,48 @@ def test_a_handler_reads_the_same_types_live_and_in_a_replay_and_validators_run_
     flow = nf.Flow("f", nf.source("prices", Price, [{"cents": 1.5}]) >> look)
     flow.replay(flow.run()).finish()
     assert seen == ["150.0", "150.0"]
+
+
+class Cart(BaseModel):
+    first: Basket | Number | None = None
+    rest: list[Basket] = []
+    by_name: dict[str, Basket] = {}
+    anything: Any = None
+
+
+SHARINGS = {
+    "a model": lambda basket: Cart(first=basket),
+    "a list inside a new model": lambda basket: Cart(first=Basket.model_construct(value=0, items=basket.items)),
+    "an item of a new list": lambda basket: Cart(rest=[Basket(), basket]),
+    "a list inside a new item": lambda basket: Cart(rest=[Basket.model_construct(value=0, items=basket.items)]),
+    "a value of a new dict": lambda basket: Cart(by_name={"a": basket}),
+    "an untyped value": lambda basket: Cart(anything=[basket.items]),
+}
+
+
+@pytest.mark.parametrize("kind", ["transform", "several", "fold"])
+@pytest.mark.parametrize("sharing", SHARINGS)
+def test_a_part_that_a_new_event_shares_at_any_depth_is_recorded_as_it_was(sharing, kind):
+    kept, seen = Basket(), []
+
+    def one(number: Number) -> Cart:
+        kept.items.append(number.value)
+        return SHARINGS[sharing](kept)
+
+    def several(number: Number) -> list[Cart]:
+        return [one(number)]
+
+    def latest(state: int, number: Number) -> int:
+        return number.value
+
+    def output(state: int) -> Cart:
+        return one(Number(value=state))
+
+    @nf.sink
+    def look(cart: Cart) -> None:
+        seen.append(cart)
+
+    fold = nf.stateful(initial=0, emit=nf.always, output=output)(latest)
+    stage = {"transform": nf.transform(one), "several": nf.transform(several), "fold": fold}[kind]
+    nf.Flow("f", three() >> stage >> look).run()
+    assert seen == [SHARINGS[sharing](Basket(items=items)) for items in ([0], [0, 1], [0, 1, 2])]

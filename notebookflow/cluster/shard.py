@@ -68,7 +68,7 @@ class ShardFlow:
         if run := _continued(self._flow(shard)):
             with run:
                 run.runner.machine.inspect = partial(self._check_keys, shard)
-                for deliverer in run.runner.batched:
+                for deliverer in run.runner.sinks.batched:
                     deliverer.middleware = ()  # It is for the delivery.
                 _finish(run, shard.exchange)
 

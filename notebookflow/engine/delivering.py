@@ -108,7 +108,7 @@ class BatchDeliverer(Deliverer):
         self._destination: Destination = sink.destination
         self._topology = topology
         self._codec = topology.codecs[sink.name]
-        self._middleware = topology.middleware.get(sink.name, ())
+        self.middleware = topology.middleware.get(sink.name, ())
         self._outlet: Outlet | None = None
         self._queue: deque[tuple[Events, Refs]] = deque()
         self._failed: set[tuple[int, int]] = set()  # Recorded failures, which a lower `held` must not bring back.
@@ -242,7 +242,7 @@ class BatchDeliverer(Deliverer):
             raise blamed[0]
 
         try:
-            through(self._middleware, call_at(self.sink.name, (), stop - self.delivered, is_outside=True), attempt)
+            through(self.middleware, call_at(self.sink.name, (), stop - self.delivered, is_outside=True), attempt)
         except Exception as error:
             if error in blamed:
                 raise RowFailed(self.delivered, error) from None
@@ -251,9 +251,9 @@ class BatchDeliverer(Deliverer):
     def _write(self, events: Events, lineage: Refs, first: int, stop: int) -> Iterator[Failure]:
         assert self._outlet is not None
         while (seq := self.delivered) < stop:
-            end = seq + 1 if any(isinstance(each, RateLimit) for each in self._middleware) else stop
+            end = seq + 1 if any(isinstance(each, RateLimit) for each in self.middleware) else stop
             try:
-                if self._middleware:
+                if self.middleware:
                     self._write_guarded(events, first, end)
                 else:
                     self._outlet.write(events.slice(seq - first, stop - first), seq)

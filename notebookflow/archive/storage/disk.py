@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise translate line ends.
+RENAME_PATIENCE_SECONDS = 5.0
+RENAME_PAUSE_SECONDS = 0.002
 
 
 def create(path: Path) -> int:
@@ -26,7 +30,12 @@ def sync(file: int) -> None:
     if sys.platform == "darwin":
         import fcntl
 
-        fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+        try:
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+            os.fsync(file)  # The file system, such as a network share, has nothing stronger.
     else:
         os.fsync(file)
 
@@ -60,7 +69,15 @@ def trim(path: Path, length: int) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    os.replace(source, target)
+    deadline = time.monotonic() + RENAME_PATIENCE_SECONDS
+    while True:
+        try:
+            os.replace(source, target)
+            break
+        except PermissionError:  # Windows refuses for as long as a reader has the target open.
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+            time.sleep(RENAME_PAUSE_SECONDS)
     sync_folder(target.parent)
 
 

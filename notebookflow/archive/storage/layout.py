@@ -25,7 +25,8 @@ LANES = (COMMITS, ADMISSIONS, EFFECTS)  # In reading order: a commit rests only 
 DROPPED, ERRORS, FOLDED, REPEATS, RECEIPTS = "dropped", "errors", "folded", "repeats", "receipts"
 REASONS = ("filtered", "unmatched", "late", "unrouted", "duplicate", "placeholder")
 
-_UNSAFE = re.compile(r"[^\w\- ]| $")
+# Windows drops a last space, and takes the names of its devices for those devices, whatever their suffix.
+_UNSAFE = re.compile(r"[^\w\- ]| $|^(?=(?:con|prn|aux|nul|(?:com|lpt)[0-9¹²³])$).", re.IGNORECASE)
 
 
 def side(stage: str, table: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime as dt
 import os
 import re
-import secrets
 from pathlib import Path
 
 from notebookflow.archive.storage import disk
@@ -56,7 +55,7 @@ def log_file(lane: str, segment: int, serial: int = 0) -> str:
 
 
 def new_run_id() -> str:
-    return f"{dt.datetime.now(dt.UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(2)}"
+    return f"{dt.datetime.now(dt.UTC):%Y%m%dT%H%M%S%f}-{os.urandom(2).hex()}"
 
 
 def default_journals(flow: str) -> Path:

@@ -159,6 +159,10 @@ class Operator:
     def advance(self, inputs: Inputs) -> list[Outcome]:
         raise NotImplementedError
 
+    def only_reads(self, codec: Codec) -> bool:
+        """Whether it is sure neither to change nor to keep such events, and so needs no copies of them."""
+        return False
+
     def end(self, origin: int) -> list[Outcome]:
         """Every source upstream has ended."""
         return []

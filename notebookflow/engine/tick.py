@@ -15,37 +15,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from notebookflow.engine.assembly import operator_for
 from notebookflow.engine.batches import (
-    EDGE,
     ORIGIN,
     OWN,
-    SEQ,
     Failure,
     Inputs,
     Operator,
     Outcome,
     Refs,
     failure_at,
+    stack,
     with_events,
 )
 from notebookflow.engine.effects.ledger import Ledger
 from notebookflow.engine.effects.sites import Site
-from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.inputs.timers import periods
-from notebookflow.engine.operators.folding import Folding
-from notebookflow.engine.operators.joining import Joining
-from notebookflow.engine.operators.slots import Fold, Within
-from notebookflow.engine.operators.stateless import Collecting, Mapping, Placeholder
-from notebookflow.events.codec import Events, codec_for, concat
-from notebookflow.graph.aggregates import Aggregate
-from notebookflow.graph.merges import Merge
+from notebookflow.engine.routing import Parcel, Routes, inputs_of
+from notebookflow.events.codec import Events, concat
 from notebookflow.graph.paths import FEEDBACK
-from notebookflow.graph.stages import Join, OnError, Sink, Transform
-from notebookflow.graph.stateful import Stateful
-from notebookflow.graph.topology import Edge, Topology
-from notebookflow.graph.vectorized import Vectorized
+from notebookflow.graph.stages import OnError, Sink
+from notebookflow.graph.topology import Topology
 
-Queues = defaultdict[str, list[tuple[Events, Refs]]]
+Queues = defaultdict[str, list[Parcel]]
 
 
 class Stop(NamedTuple):
@@ -65,67 +57,8 @@ class Tick:
     fed_back: Queues = field(default_factory=lambda: defaultdict(list))
 
 
-def fold_for(topology: Topology, name: str, within: Within = None) -> Fold:
-    """What folds a stateful stage's inputs: all of them, or those of some windows."""
-    stage = topology.stages[name]
-    assert isinstance(stage, Stateful)
-    if isinstance(stage, Aggregate):
-        from notebookflow.engine.operators.aggregating import Aggregating
-
-        return Aggregating(stage, topology.codecs[name], codec_for(topology.definitions.current(stage.event)), within)
-    stage = guarded(stage, topology.middleware.get(name, ()))
-    return Folding(stage, topology.codecs[name], topology.definitions.current, within)
-
-
-def operator_for(topology: Topology, name: str) -> Operator:
-    return gated(_operator_for(topology, name), topology.stages[name], topology.middleware.get(name, ()))
-
-
-def _operator_for(topology: Topology, name: str) -> Operator:
-    stage, codec = topology.stages[name], topology.codecs[name]
-    if stage.is_placeholder:
-        return Placeholder()
-    if isinstance(stage, Transform | Join) and not isinstance(stage, Merge):
-        stage = guarded(stage, topology.middleware.get(name, ()))
-    if isinstance(stage, Vectorized):
-        from notebookflow.engine.operators.vectorizing import Vectorizing  # It loads pandas.
-
-        return Vectorizing(stage, codec)
-    taken = dict.fromkeys(cls for edge in topology.inputs[name] for cls in edge.classes)
-    if isinstance(stage, Transform) and stage.executor is not None:
-        from notebookflow.engine.operators.spreading import Spreading  # It loads cloudpickle.
-
-        return Spreading(stage, codec_for(*taken), codec)
-    if isinstance(stage, Transform):
-        return Mapping(stage, codec)
-    if isinstance(stage, Stateful):
-        if stage.window is None:
-            return fold_for(topology, name)
-        if stage.window.kind == "session":
-            from notebookflow.engine.windows.sessions import Sessions
-
-            return Sessions(stage, codec_for(*taken), partial(fold_for, topology, name))
-        from notebookflow.engine.windows.windowing import Windowing
-
-        return Windowing(stage, partial(fold_for, topology, name))
-    if isinstance(stage, Join):
-        # A second row for a key is an update in a catalog that is live, or that moves with the stream.
-        catalog, *streams = topology.inputs[name]
-        moving = set().union(*(topology.sources_of[edge.upstream] for edge in streams if edge.kind != FEEDBACK))
-        is_table = topology.sources_of[catalog.upstream] <= set(topology.finite_sources) - moving
-        if isinstance(stage, Merge):
-            from notebookflow.engine.operators.merging import Merging
-
-            takes, reference = map(topology.definitions.current, (stage.event, *stage.references))
-            return Merging(stage, codec, codec_for(takes), reference, counts_duplicates=is_table)
-        return Joining(stage, codec, catalog.codec, counts_duplicates=is_table)
-    return Collecting(codec)
-
-
-class _Route(NamedTuple):
-    edge: Edge
-    selects: bool  # It carries only some of the types that its upstream stage emits.
-    shares: bool  # An earlier route has the same objects.
+def _origins(first: int, count: int) -> Refs:
+    return np.arange(first, first + count).reshape(1, count)
 
 
 class Machine:
@@ -142,15 +75,7 @@ class Machine:
         self.origins = 0
         self.emitted: Counter[str] = Counter()
         self.ended: set[str] = set()
-        self._routes: dict[str, list[_Route]] = {name: [] for name in topology.stages}
-        self._unrouted: dict[str, list[str]] = {}
-        for name, edges in topology.outputs.items():
-            types, taken = topology.codecs[name].events, set[str]()
-            for edge in (edge for edge in edges if edge.stage in operators):
-                carried = edge.codec.events.keys()
-                self._routes[name].append(_Route(edge, len(carried) < len(types), not taken.isdisjoint(carried)))
-                taken |= carried
-            self._unrouted[name] = [each for each in types if taken and each not in taken]
+        self._routes = {name: Routes(topology, name, list(operators)) for name in topology.stages}
 
     @property
     def is_columnar(self) -> bool:
@@ -165,19 +90,19 @@ class Machine:
     def take(self, arrivals: Sequence[tuple[str, Events]]) -> Tick:
         """Source events, in the order given."""
         tick = Tick(self.origins, self.origins + sum(len(events) for _, events in arrivals))
-        origin, by_source = tick.first, defaultdict[str, list[tuple[Events, Refs]]](list)
+        origin, by_source = tick.first, defaultdict(list)
         for source, events in arrivals:
             if self.topology.has_feedback:
                 for row in range(len(events)):
                     if not tick.stop:
-                        self._emit_source(tick, source, events.slice(row, row + 1), np.array([origin + row]))
+                        self._keep(tick, source, [Outcome(events.slice(row, row + 1), _origins(origin + row, 1))])
                         self._settle(tick)
             else:
-                by_source[source].append((events, np.arange(origin, origin + len(events))))
+                by_source[source].append((events, _origins(origin, len(events))))
             origin += len(events)
         for source, pieces in by_source.items():
             batches, origins = zip(*pieces, strict=True)
-            self._emit_source(tick, source, concat(batches), np.concatenate(origins))
+            self._keep(tick, source, [Outcome(concat(batches), stack(origins))])
         self._round(tick)
         return self._close(tick)
 
@@ -235,9 +160,6 @@ class Machine:
         self.origins = tick.limit
         return tick
 
-    def _emit_source(self, tick: Tick, source: str, events: Events, origins: Refs) -> None:
-        self._keep(tick, source, [Outcome(events, origins.reshape(1, -1))])
-
     def _settle(self, tick: Tick) -> None:
         """Drain one origin's feedback."""
         self._round(tick)
@@ -247,16 +169,16 @@ class Machine:
             tick.queues, tick.fed_back = tick.fed_back, defaultdict(list)
             self._round(tick)
         while tick.fed_back and not tick.stop:
-            name, pieces = tick.fed_back.popitem()
-            inputs = Inputs.merge(pieces)
+            name, parcels = tick.fed_back.popitem()
+            inputs = inputs_of(self.operators[name], parcels)
             error = RuntimeError(f"its feedback had not drained after max_rounds={self._max_rounds} rounds")
             failures = [failure_at(inputs.refs, index, error) for index in range(len(inputs))]
             self._keep(tick, name, [Outcome(failures=failures)], inputs)
 
     def _round(self, tick: Tick, ending: Sequence[str] = ()) -> None:
         for name, operator in self.operators.items():
-            if pieces := tick.queues.pop(name, None):
-                inputs = Inputs.merge(pieces)
+            if name in tick.queues:
+                inputs = inputs_of(operator, tick.queues.pop(name))
                 if tick.stop:
                     inputs = inputs.take(np.flatnonzero(inputs.refs[ORIGIN] < tick.limit))
                 if len(inputs):
@@ -301,23 +223,6 @@ class Machine:
 
     def _route(self, tick: Tick, name: str, outcome: Outcome, events: Events) -> None:
         first = self.emitted[name]
-        self.emitted[name] += len(events)
-        if not self._routes[name]:
-            return
-        own = np.empty((3, len(events)), np.int64)
-        own[ORIGIN], own[EDGE], own[SEQ] = outcome.lineage[ORIGIN], OWN, np.arange(first, first + len(events))
-        if unrouted := self._unrouted[name]:
-            outcome.dropped.append(("unrouted", own.take(events.select(unrouted), axis=1)))
-        for edge, selects, shares in self._routes[name]:
-            if selects:
-                chosen = events.select(list(edge.codec.events))
-                piece, refs = events.take(chosen).recast(edge.codec), own.take(chosen, axis=1)
-            else:
-                piece, refs = events.recast(edge.codec), own.copy()
-            objects = edge.codec.copy(piece.objects) if shares and piece.objects else piece.objects
-            piece = piece.with_objects(objects)
-            refs[EDGE] = edge.index
-            if len(piece):
-                (tick.fed_back if edge.kind == FEEDBACK else tick.queues)[edge.stage].append((piece, refs))
-        # Objects live only until their consumer is done, so the next stage reuses memory that is still cached.
-        events.objects = None
+        self.emitted[name] = first + len(events)
+        for edge, parcel in self._routes[name].parcels(outcome, events, first):
+            (tick.fed_back if edge.kind == FEEDBACK else tick.queues)[edge.stage].append(parcel)

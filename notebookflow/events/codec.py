@@ -32,6 +32,8 @@ class Codec:
         self.shapes = [(name, shape(event.schema)) for name, event in self.events.items()]
         self.mutable = self._root.mutable
         self.copy_one = copier_for(self._root)
+        fields = ({name for name, part in event.fields.items() if not part.mutable} for event in self.events.values())
+        self.immutable_fields = frozenset.intersection(*map(frozenset, fields)) if schemas else frozenset()
         self.detach = detacher_for(self._root)
         self.nested = any(event.nested for event in self.events.values())
 

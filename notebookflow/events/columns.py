@@ -28,6 +28,7 @@ from notebookflow.events.scalars import (
     all_of,
     exactly,
     mismatch,
+    to_indices,
 )
 from notebookflow.events.schema import COLLECTIONS, INT64, Schema, describe, first_difference, is_definition_of
 from notebookflow.events.tagged import Classes, Unstorable
@@ -305,8 +306,8 @@ class Variant(Struct):
 
     def children(self, values: Sequence[Any], notes: Notes) -> list[pa.Array]:
         kinds = list(map(type, values))
-        codes = {kind: self._code(value) for kind, value in dict(zip(kinds, values, strict=True)).items()}
-        chosen = np.fromiter(map(codes.__getitem__, kinds), np.int64, len(kinds))
+        codes = {kind: self._code(values[kinds.index(kind)]) for kind in dict.fromkeys(kinds)}
+        chosen = to_indices(list(map(codes.__getitem__, kinds)))
         children = [pa.array(self.options, TEXT).take(chosen)]
         for code, option in enumerate(self.options.values()):
             present = chosen == code

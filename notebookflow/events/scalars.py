@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from enum import Enum
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_, sub
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from notebookflow.events.tagged import Classes, Unstorable
 from notebookflow.events.zones import is_foreign, with_standard_zone
 
 TEXT = pa.large_string()
+_INSTANT = pa.timestamp("us")
 _SECOND = dt.timedelta(seconds=1)
 _NATIVE = {
     "bool": pa.bool_(),
@@ -91,6 +93,11 @@ def to_arrow(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
         return pa.array(values, arrow_type)
     except (UnicodeEncodeError, OverflowError, pa.ArrowInvalid) as error:
         raise Unstorable(f"cannot be stored: {error}") from None
+
+
+def to_indices(numbers: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """A read-only array. `struct` fills it twice as fast as numpy would."""
+    return np.frombuffer(struct.Struct(f"{len(numbers)}q").pack(*numbers), np.int64)
 
 
 class Native(Column):
@@ -179,28 +186,31 @@ def _member(value: Any, enum: type[Enum]) -> Enum:
 class Moment(Column):
     """A datetime: the instant in UTC (the wall time, if naive), and what restores its wall time and zone."""
 
-    type = pa.struct([("at", pa.timestamp("us")), ("offset", pa.int32()), ("zone", TEXT), ("fold", pa.bool_())])
+    type = pa.struct([("at", _INSTANT), ("offset", pa.int32()), ("zone", TEXT), ("fold", pa.bool_())])
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
         values = exactly(dt.datetime, values, notes)
-        zones = list(map(attrgetter("tzinfo"), values))
-        if all_of(type(None), zones):
-            offset, zone = pa.nulls(len(values), pa.int32()), pa.nulls(len(values), TEXT)
+        zones = [value.tzinfo for value in values]
+        distinct = _distinct(zones)
+        if any(map(is_foreign, distinct.values())):
+            notes.convert()
+            values = list(map(with_standard_zone, values))
+            distinct = _distinct(zones := [value.tzinfo for value in values])
+        labels = {key: each and tagged.zone_label(each) for key, each in distinct.items()}
+        if len(distinct) == 1 and (zones[0] is None or zones[0].utcoffset(None) is not None):
+            # One offset for all. Subtracting within a zone is several times quicker than asking each value for it.
+            fixed = values[0].utcoffset()
+            epoch = dt.datetime(1970, 1, 1, tzinfo=zones[0]) + (fixed or dt.timedelta())
+            at = to_arrow(list(map(sub, values, repeat(epoch))), pa.duration("us")).view(_INSTANT)
+            offset = pa.repeat(pa.scalar(_seconds(fixed), pa.int32()), len(values))
+            zone = pa.repeat(pa.scalar(*labels.values(), TEXT), len(values))
         else:
-            if any(map(is_foreign, dict(zip(map(type, zones), zones, strict=True)).values())):
-                notes.convert()
-                values = list(map(with_standard_zone, values))
-                zones = list(map(attrgetter("tzinfo"), values))
-            offsets = list(map(dt.datetime.utcoffset, values))
-            seconds = {each: None if each is None else each // _SECOND for each in set(offsets)}
+            at, offsets = to_arrow(values, _INSTANT), list(map(dt.datetime.utcoffset, values))
+            seconds = {each: _seconds(each) for each in set(offsets)}
             offset = pa.array(list(map(seconds.__getitem__, offsets)), pa.int32())
-            # By identity, because zones that print differently can compare equal.
-            identities = list(map(id, zones))
-            distinct = dict(zip(identities, zones, strict=True))
-            labels = {key: each and tagged.zone_label(each) for key, each in distinct.items()}
-            zone = pa.array(list(map(labels.__getitem__, identities)), TEXT)
-        fold = pa.array(np.frombuffer(bytes(map(attrgetter("fold"), values)), np.bool_))
-        return pa.StructArray.from_arrays([to_arrow(values, pa.timestamp("us")), offset, zone, fold], type=self.type)
+            zone = pa.array(list(map(labels.__getitem__, map(id, zones))), TEXT)
+        fold = pa.array(np.frombuffer(bytes([value.fold for value in values]), np.bool_))
+        return pa.Array.from_buffers(self.type, len(values), [None], children=[at, offset, zone, fold])
 
     def decode(self, array: pa.Array) -> list[Any]:
         at, offset, zone, fold = (array.field(index) for index in range(4))
@@ -217,6 +227,17 @@ class Moment(Column):
             for index in np.flatnonzero(fold.to_numpy(zero_copy_only=False)):
                 values[index] = values[index].replace(fold=1)
         return values
+
+
+def _distinct(zones: list[Any]) -> dict[int, Any]:
+    """By identity, because zones that print differently can compare equal."""
+    if zones and all(map(is_, zones, repeat(zones[0]))):
+        zones = zones[:1]
+    return dict(zip(map(id, zones), zones, strict=True))
+
+
+def _seconds(offset: dt.timedelta | None) -> int | None:
+    return None if offset is None else offset // _SECOND
 
 
 class Untyped(Column):

@@ -40,6 +40,7 @@ Classes = Mapping[str, type]
 TAG = "$"
 NESTING_MAX = 200  # Levels of containers and records in one untyped value.
 _DECIMAL_BITS_MAX = 2048
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _MICROSECOND = dt.timedelta(microseconds=1)
 
 # Types that `str` writes exactly and their constructor reads back.
@@ -135,8 +136,12 @@ def zone_of(label: str, offset_seconds: int) -> dt.tzinfo:
 
 def dumps(value: Any, classes: Classes | None, on_convert: Callable[[], None] = lambda: None) -> str:
     """`value` as tagged JSON. Records and enums must be among `classes`; None allows any."""
+    if type(value) is str:
+        return _to_json(value)
+    if type(value) is int and value.bit_length() <= _DECIMAL_BITS_MAX:
+        return str(value)
     try:
-        return json.dumps(_Tagger(classes, on_convert).tag(value), ensure_ascii=False, separators=(",", ":"))
+        return _to_json(_Tagger(classes, on_convert).tag(value))
     except Unstorable:
         raise
     except (RecursionError, ValueError) as error:

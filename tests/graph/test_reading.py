@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from notebookflow.graph.reading import attributes_read
+from notebookflow.graph.reading import Use, use_of
 
 
 def reads(state, event):
@@ -33,7 +33,7 @@ def renames(state, event):
 
 
 def test_a_reader_gives_what_it_reads():
-    assert attributes_read(reads, 1) == {"cents", "kind"}
+    assert use_of(reads, 1) == Use({"cents", "kind"})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,6 @@ def test_a_reader_gives_what_it_reads():
         renames,
         partial(reads),
         max,
-        lambda state, event: event,
         lambda state, event: print(event),
         lambda state, event: lambda: event.cents,
         lambda state, event: locals(),
@@ -54,4 +53,56 @@ def test_a_reader_gives_what_it_reads():
     ],
 )
 def test_anything_else_is_not_a_reader(function):
-    assert attributes_read(function, 1) is None
+    assert use_of(function, 1) is None
+
+
+def returns_early(event):
+    if event.cents < 0:
+        return None
+    if event.kind == "sale":
+        return event
+
+
+def yields(event):
+    yield
+    return event
+
+
+def overrides_in_finally(event):
+    try:
+        return event
+    finally:
+        return OTHER  # noqa: B012, SIM107
+
+
+OTHER = object()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [returns_early, lambda event: event if event.cents else None, lambda event: None if event.cents else event],
+)
+def test_a_filter_returns_its_argument_or_none(function):
+    assert use_of(function, 0).is_filter
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        yields,
+        overrides_in_finally,
+        lambda event: event if event.cents else OTHER,
+        lambda event: OTHER if event.cents else event,
+        lambda event: event if event.cents else 0,
+        lambda event: event.cents and event,
+        lambda event: OTHER or event,
+        lambda event: (OTHER or event) if event.cents else None,
+        lambda event: (OTHER if event.kind else event) if event.cents else None,
+        lambda event: (event if event.kind else OTHER) if event.cents else None,
+        lambda event: event.parent if event.cents else event,
+        lambda event: None,
+    ],
+)
+def test_one_that_can_return_anything_else_is_no_filter(function):
+    use = use_of(function, 0)
+    assert use is None or not use.is_filter

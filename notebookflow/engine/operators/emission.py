@@ -14,6 +14,7 @@ from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
 from notebookflow.engine.effects.crew import Crew
@@ -140,9 +141,14 @@ class Emitter:
                 errors[len(results)] = error
                 results.append(None)
 
-    def pack(self, results: list[Any], errors: Errors) -> Packed:
-        """Encode the results. One that cannot be stored is left out whole, and joins `errors`."""
+    def pack(self, results: list[Any], errors: Errors, stored: pa.Array | None = None) -> Packed:
+        """Encode the results. One that cannot be stored is left out whole, and joins `errors`.
+
+        A filter's results are its inputs, unchanged, and are taken from the array that has those `stored`.
+        """
         flat, makers = self._flatten(results, errors)
+        if stored is not None and flat and self._returns.optional:
+            return Packed(Events(self._codec, stored.take(makers), flat), makers)
         try:
             return Packed(self._codec.encode(flat) if flat else None, makers)
         except Unstorable:
@@ -163,13 +169,20 @@ class Emitter:
             kept = bytes(index not in errors for index in range(len(results)))
         return list(compress(results, kept)), np.flatnonzero(np.frombuffer(kept, np.bool_))
 
-    def map(self, function: Callable[..., Any], columns: list[list[Any]], refs: Refs, keep_going: bool) -> Outcome:
+    def map(
+        self,
+        function: Callable[..., Any],
+        columns: list[list[Any]],
+        refs: Refs,
+        keep_going: bool,
+        stored: pa.Array | None = None,
+    ) -> Outcome:
         """Call a handler for each row, and account for every one. A failure is given without its event."""
         here().refs = refs
         results, errors = self.call(function, columns, keep_going, may_spread=True)
         if errors and not keep_going:
             del results[min(errors) + 1 :]
-        events, makers = self.pack(results, errors)
+        events, makers = self.pack(results, errors, stored)
         if makers is None:
             return Outcome(events, refs, refs)
         failures = [failure_at(refs, index, errors[index]) for index in sorted(errors)]

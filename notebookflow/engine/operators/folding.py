@@ -22,7 +22,9 @@ from notebookflow.engine.operators.emission import Errors
 from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, Within, lineage_of, names_of
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
+from notebookflow.events.scalars import to_indices
 from notebookflow.graph.handlers import Handler
+from notebookflow.graph.reading import fold_only_reads
 from notebookflow.graph.stateful import NO_INITIAL, Stateful
 from notebookflow.graph.triggers import always
 
@@ -51,6 +53,9 @@ class Folding(Fold):
     def load(self, saved: Any) -> None:
         super().load(saved)
         self._slots.fill(list(saved["states"]), list(saved["states"].values()))
+
+    def only_reads(self, codec: Codec) -> bool:
+        return fold_only_reads(self._stage, codec)
 
     def _seed(self, event: Any) -> Any:
         if self._stage.initial_from:
@@ -97,7 +102,7 @@ class Folding(Fold):
             errors[len(slots)] = error
         if undo is not None:
             undo.append(self._save(slots, known))
-        folded = with_link(refs[:, : len(slots)], np.fromiter(slots, np.int64, len(slots)))
+        folded = with_link(refs[:, : len(slots)], to_indices(slots))
         names = [] if stage.emit == always else names_of(refs).tolist()
         results: list[Any] = []
         due: list[

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from itertools import compress, repeat
 from typing import Any, NoReturn
 
-import numpy as np
 from pydantic import BaseModel
 
 from notebookflow.engine.batches import EDGE, LINK, Inputs, Outcome
@@ -14,6 +13,7 @@ from notebookflow.engine.operators.emission import Emitter, extend
 from notebookflow.engine.operators.matching import FAILED, MISSED, Matcher, Matching
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import copy_value, guard_model
+from notebookflow.events.scalars import to_indices
 from notebookflow.graph.stages import Join
 
 
@@ -60,7 +60,7 @@ class Joining(Matcher):
             else:
                 self._look_up(matching, events, seqs, stop)
 
-        matches = np.fromiter(seqs, np.int64, len(events))
+        matches = to_indices(seqs)
         paired, lineage, order = self._pair(matching, matches)
         if not paired.all():
             kept = paired.tobytes()

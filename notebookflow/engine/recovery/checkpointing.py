@@ -16,11 +16,12 @@ from notebookflow.archive.storage import checkpoints
 from notebookflow.archive.storage.checkpoints import CHECKPOINTS_KEPT_MAX, Checkpoint
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.writer import Writer
+from notebookflow.engine.assembly import operator_for
 from notebookflow.engine.batches import Operator
 from notebookflow.engine.recovery.fingerprints import Unreadable
 from notebookflow.engine.recovery.saving import Form
 from notebookflow.engine.recovery.tabulating import TooLarge
-from notebookflow.engine.tick import Machine, operator_for
+from notebookflow.engine.tick import Machine
 from notebookflow.events.collector import collector_paused
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.stages import Join

@@ -18,6 +18,7 @@ from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.journal import Cursor, payload
 from notebookflow.archive.storage.layout import ERRORS, FOLDED, side
 from notebookflow.archive.storage.versions import lacking
+from notebookflow.engine.assembly import operator_for
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Inputs, Operator, Outcome, Refs, stack
 from notebookflow.engine.effects.ledger import Ledger
 from notebookflow.engine.effects.recall import Recall
@@ -30,7 +31,7 @@ from notebookflow.engine.recording import lineage_rows
 from notebookflow.engine.recovery.checkpointing import START, keepers, restored
 from notebookflow.engine.recovery.comparing import first_mismatch, refusal
 from notebookflow.engine.step import stage_named
-from notebookflow.engine.tick import Machine, operator_for
+from notebookflow.engine.tick import Machine
 from notebookflow.engine.windows.sessions import Sessions
 from notebookflow.errors import FlowError, ResumeError
 from notebookflow.events.codec import Events

@@ -8,31 +8,14 @@ from typing import Any
 
 from notebookflow.engine.batches import ORIGIN, Inputs, Refs
 from notebookflow.events.codec import Codec, Events
-from notebookflow.graph.handlers import Handler
-from notebookflow.graph.reading import attributes_read
+from notebookflow.graph.reading import fold_only_reads
 from notebookflow.graph.stateful import Stateful
 
 Lend = Callable[[Codec, list[Any]], list[Any]]
 
 
 def lender(stage: Stateful) -> Lend:
-    read = _attributes_read(stage)
-
-    def lend(codec: Codec, events: list[Any]) -> list[Any]:
-        values = {name for name, column in codec.only.fields.items() if not column.mutable} if codec.only else set()
-        return events if read is not None and read <= values else codec.copy(events)
-
-    return lend
-
-
-def _attributes_read(stage: Stateful) -> frozenset[str] | None:
-    """Those that the stage reads of its events, or None if it might change or keep one."""
-    uses = [attributes_read(stage.handler.function, 1)]
-    if key := stage.key:
-        uses.append(attributes_read(key.handler.function, 0) if key.handler else frozenset(key.fields))
-    if isinstance(stage.emit, Handler):
-        uses.append(attributes_read(stage.emit.function, 1))
-    return None if None in uses else frozenset(name for names in uses for name in names or ())
+    return lambda codec, events: events if fold_only_reads(stage, codec) else codec.copy(events)
 
 
 class SharedInputs(Inputs):

@@ -1,5 +1,6 @@
 """Events are values: no later change to an object reaches another stage or a journal."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -267,3 +268,41 @@ def test_a_part_that_a_new_event_shares_at_any_depth_is_recorded_as_it_was(shari
     stage = {"transform": nf.transform(one), "several": nf.transform(several), "fold": fold}[kind]
     nf.Flow("f", three() >> stage >> look).run()
     assert seen == [SHARINGS[sharing](Basket(items=items)) for items in ([0], [0, 1], [0, 1, 2])]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_readers_share_events_with_a_branch_that_changes_them_in_any_order(order):
+    @nf.transform
+    def spoil(number: Number) -> Number:
+        number.value += 10
+        return number
+
+    @nf.transform
+    def keep(number: Number) -> Number | None:
+        return number if number.value else None
+
+    @nf.stateful(initial=Total(), emit=nf.always)
+    def add(total: Total, number: Number) -> Total:
+        return Total(value=total.value + number.value)
+
+    seen = []
+    branches = [spoil, keep, add, collector(seen)]
+    again = nf.transform(spoil.handler.function, name="again")
+    archive = nf.Flow("f", three() >> [branches[place] for place in order], keep >> again).run()
+    found = {stage: values(archive, stage) for stage in ("spoil", "keep", "again", "add")}
+    assert found == {"spoil": [10, 11, 12], "keep": [1, 2], "again": [11, 12], "add": [0, 1, 3]}
+    assert seen == [0, 1, 2]
+
+
+def test_a_filter_that_is_given_new_code_in_mid_run_is_recorded_as_it_then_is():
+    def keep(number: Number) -> Number | None:
+        return number if number.value >= 0 else None
+
+    def reloaded(number):
+        number.value += 10
+        return number
+
+    with nf.Flow("f", three() >> nf.transform(keep)).start() as run:
+        run.step()
+        keep.__code__ = reloaded.__code__
+        assert values(run.finish(), "keep") == [0, 11, 12]

@@ -16,8 +16,8 @@ from windowed import (
 )
 
 import notebookflow as nf
+from notebookflow.engine.assembly import fold_for
 from notebookflow.engine.batches import Inputs
-from notebookflow.engine.tick import fold_for
 from notebookflow.engine.windows import closing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far ahead of the events")

@@ -19,7 +19,8 @@ def with_standard_zone(moment: dt.datetime) -> dt.datetime:
     if zone is None or offset is None or not is_foreign(zone):
         return moment
     # pytz keeps a zone's name in `zone`; dateutil keeps only the path of its file.
-    name = getattr(zone, "zone", None) or str(getattr(zone, "_filename", "")).rpartition("zoneinfo/")[2]
+    file = str(getattr(zone, "_filename", "")).replace("\\", "/")
+    name = getattr(zone, "zone", None) or file.rpartition("zoneinfo/")[2]
     if named := _named(name):
         for fold in (moment.fold, 1 - moment.fold):
             if (twin := moment.replace(tzinfo=named, fold=fold)).utcoffset() == offset:

@@ -7,12 +7,13 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise translate line ends.
-RENAME_PATIENCE_SECONDS = 5.0
-RENAME_PAUSE_SECONDS = 0.002
+READER_PATIENCE_SECONDS = 5.0
+READER_PAUSE_SECONDS = 0.002
 
 
 def create(path: Path) -> int:
@@ -68,17 +69,25 @@ def trim(path: Path, length: int) -> None:
         close(file)
 
 
-def rename(source: Path, target: Path) -> None:
-    deadline = time.monotonic() + RENAME_PATIENCE_SECONDS
+def _after_readers(change: Callable[[], None]) -> None:
+    """Windows refuses to replace or remove a file for as long as a reader has it open."""
+    deadline = time.monotonic() + READER_PATIENCE_SECONDS
     while True:
         try:
-            os.replace(source, target)
-            break
-        except PermissionError:  # Windows refuses for as long as a reader has the target open.
+            return change()
+        except PermissionError:
             if sys.platform != "win32" or time.monotonic() > deadline:
                 raise
-            time.sleep(RENAME_PAUSE_SECONDS)
+            time.sleep(READER_PAUSE_SECONDS)
+
+
+def rename(source: Path, target: Path) -> None:
+    _after_readers(lambda: os.replace(source, target))
     sync_folder(target.parent)
+
+
+def remove(path: Path) -> None:
+    _after_readers(lambda: path.unlink(missing_ok=True))
 
 
 def replace(path: Path, data: bytes) -> None:

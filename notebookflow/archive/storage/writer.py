@@ -235,7 +235,7 @@ class Writer:
                 self.note(**{"status": status, "ended": now(), "delivered": self.cursors.counts()} | more)
         finally:
             self._release()
-        (self.folder / layout.CURSORS).unlink(missing_ok=True)
+        disk.remove(self.folder / layout.CURSORS)
 
     def _salvage(self, status: str) -> Manifest:
         """After an interrupt in mid-commit, seal what a resume would find. A failed sync leaves nothing to trust."""

@@ -36,7 +36,7 @@ def test_a_rename_outwaits_a_reader_on_windows(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("platform", "patience_seconds"), [("win32", -1), ("linux", 60)])
 def test_a_refusal_that_lasts_is_raised(tmp_path, monkeypatch, platform, patience_seconds):
     pretend(monkeypatch, platform)
-    monkeypatch.setattr(disk, "RENAME_PATIENCE_SECONDS", patience_seconds)
+    monkeypatch.setattr(disk, "READER_PATIENCE_SECONDS", patience_seconds)
     monkeypatch.setattr(os, "replace", Mock(side_effect=[PermissionError, None]))
     with pytest.raises(PermissionError):
         disk.rename(tmp_path / "draft", tmp_path / "file")

@@ -1,5 +1,6 @@
-"""Two Dask workers against one on a CPU-bound handler: for one stage, and for a flow that is split by key."""
+"""Two Dask workers against one: on a CPU-bound handler, by stage and by key, and on a flow that mostly reads."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from benchmarks.report import AtLeast, Ratio
 from notebookflow.graph.stages import Source
 
 EVENTS = 6_000
+LINES = 500_000
 QUICK_EVENTS = 200
 WARM_UP_EVENTS = 40
 ROUNDS = 12_000  # About a millisecond of pure Python for each event.
@@ -35,6 +37,29 @@ def run(quick: bool) -> Iterator[Ratio]:
             rates = (max(trial.thousands_per_second for trial in trials) for trials in zip(*pairs, strict=True))
             # At quick sizes a run is mostly its fixed cost, which no worker shares.
             yield Ratio(f"{name} on two workers against one", *rates, "k events/s", None if quick else AtLeast(1.7))
+        yield from reading(two, one, QUICK_EVENTS if quick else LINES, repeats)
+
+
+def reading(two: Client, one: Client, lines: int, repeats: int) -> Iterator[Ratio]:
+    """One JSON Lines file and a light handler, so that most of the work is parsing and validating."""
+    rows = list(work.readings(lines))
+    doubled = [tuple(work.double(work.Reading(**row)).model_dump().values()) for row in rows]
+    contenders = {"two workers": two, "one": one, "no cluster": None}
+    rates = dict.fromkeys(contenders, 0.0)
+    with scratch_folder() as shared:
+        (file := shared / "readings.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        path = nf.source("readings", work.Reading, nf.read_jsonl(file)) >> nf.transform(work.double)
+        for name, client in [*contenders.items()] * repeats:
+            with scratch_folder() as folder:
+                flow, trial = nf.Flow("reading", path, journals=folder), Trial(lines, folder)
+                with trial.clock():
+                    archive = flow.run(cluster=client, partition_by="key") if client else flow.run()
+                answer = list(archive.frame("double").itertuples(index=False, name=None))
+            require_agreement("answers", [("a plain loop", doubled), (name, answer)])
+            rates[name] = max(rates[name], trial.thousands_per_second)
+    for other in ("one", "no cluster"):
+        title = f"cluster= reading JSON Lines, on two workers against {other}"
+        yield Ratio(title, rates["two workers"], rates[other], "k events/s", None)
 
 
 @contextmanager

@@ -65,12 +65,13 @@ class ShardedArchive(Archive):
                     raise ArchiveError(f"{folders[name]} is missing its completed run.")
         return {name: archive for name, archive in found.items() if archive}
 
-    def _runs(self) -> list[Archive]:
+    def runs(self) -> list[Archive]:
+        """The shards, and then the deliveries."""
         return [*self.shards.values(), *self._deliveries().values()]
 
     def stopped_by(self) -> Manifest:
         """The `failure` of the first shard or delivery that has one, for the whole run's manifest."""
-        failures = (manifest["failure"] for run in self._runs() if "failure" in (manifest := run.manifest))
+        failures = (manifest["failure"] for run in self.runs() if "failure" in (manifest := run.manifest))
         return next(({"failure": failure | {"origin": -1}} for failure in failures), {})
 
     def merged(self) -> Merged:
@@ -93,7 +94,7 @@ class ShardedArchive(Archive):
 
     @property
     def digest(self) -> str:
-        return sha256(" ".join(run.digest for run in self._runs()).encode()).hexdigest()
+        return sha256(" ".join(run.digest for run in self.runs()).encode()).hexdigest()
 
     @property
     def events(self) -> int:
@@ -101,7 +102,7 @@ class ShardedArchive(Archive):
 
     @reading
     def check_integrity(self) -> None:
-        for run in self._runs():
+        for run in self.runs():
             run.check_integrity()
 
     def readers(self) -> Callable[[str], StageReader]:

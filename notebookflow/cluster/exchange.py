@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import json
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.archive.merging import ROW
+from notebookflow.archive.sharded import ShardedArchive
 from notebookflow.archive.storage.filenames import FILE
 from notebookflow.engine.failures import event_text
 from notebookflow.engine.inputs.feeding import Piece
@@ -27,7 +29,9 @@ from notebookflow.events import tagged
 from notebookflow.graph.feeds import Rejected
 
 EXCHANGE = "exchange"
-STOP = "stop"
+OPEN = "open"
+STOP_POLL_SECONDS = 0.2
+STOP_SECONDS_MAX = 10  # How long shards are waited for. One that is still running then refuses a resume.
 EVENTS = "events"
 ROUND_BYTES = 32 << 20  # What a reader holds before it writes.
 ROUND_PIECES_MAX = 4096
@@ -43,12 +47,31 @@ class Exchange(NamedTuple):
         return self.run / EXCHANGE / self.name
 
     @property
-    def stop(self) -> Path:
-        """A file that asks every task to stop."""
-        return self.run / STOP
+    def is_open(self) -> bool:
+        """Once it is not, every task stops."""
+        return (self.folder / OPEN).exists()
 
-    def remove_all(self) -> None:
-        shutil.rmtree(self.run / EXCHANGE, ignore_errors=True)  # A cancelled task may still have a file open.
+
+@contextmanager
+def opened(archive: ShardedArchive) -> Iterator[Exchange]:
+    """A new one each time, as today's input and validators may differ. The caller holds the run's lock."""
+    _close_all(archive)  # A client that crashed has left its own, and perhaps tasks that still run.
+    exchange = Exchange(archive.path, uuid4().hex, archive.manifest["shards"]["count"])
+    try:
+        exchange.folder.mkdir(parents=True)
+        (exchange.folder / OPEN).touch()
+        yield exchange
+    finally:
+        _close_all(archive)
+
+
+def _close_all(archive: ShardedArchive) -> None:
+    for marker in (archive.path / EXCHANGE).glob(f"*/{OPEN}"):
+        marker.unlink()
+    deadline = time.monotonic() + STOP_SECONDS_MAX
+    while any(run.status == "running" for run in archive.runs()) and time.monotonic() < deadline:
+        time.sleep(STOP_POLL_SECONDS)
+    shutil.rmtree(archive.path / EXCHANGE, ignore_errors=True)  # A cancelled reader may still have a file open.
 
 
 class Receipt(NamedTuple):

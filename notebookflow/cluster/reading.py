@@ -78,7 +78,7 @@ class PartReader:
 
     def _deal(self, feeder: _Feeder, writer: PartWriter, job: Job) -> End | Fault:
         """Up to the end of the part, or to what will stop the run."""
-        while not job.exchange.stop.exists():
+        while job.exchange.is_open:
             with collector_paused(True):
                 item = feeder.take(READ_ROWS)
             if isinstance(item, Piece):

@@ -17,7 +17,7 @@ from notebookflow.archive.storage import layout
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.journal import Cursor
 from notebookflow.cluster.delivery import MergedFeed, Withheld, delivery_flow
-from notebookflow.cluster.exchange import Exchange
+from notebookflow.cluster.exchange import STOP_POLL_SECONDS, Exchange
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.cluster.plan import Plan, refusal
 from notebookflow.cluster.shard_feed import Dealt, ShardFeed
@@ -29,13 +29,12 @@ from notebookflow.engine.observers import Quiet
 from notebookflow.engine.recovery import comparing, continuing
 from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.engine.run import Run
+from notebookflow.errors import FlowError, HandlerError
 from notebookflow.events.validation import Validator, validator_for
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key
 from notebookflow.graph.stages import Sink, Source, Stage
 from notebookflow.graph.topology import Topology
-
-STOP_POLL_SECONDS = 0.2
 
 
 class Shard(NamedTuple):
@@ -70,7 +69,12 @@ class ShardFlow:
                 run.runner.machine.inspect = partial(self._check_keys, shard)
                 for deliverer in run.runner.sinks.batched:
                     deliverer.middleware = ()  # It is for the delivery.
-                _finish(run, shard.exchange)
+                try:
+                    _finish(run, shard.exchange)
+                except HandlerError as error:
+                    if error.origin is not None:
+                        error.add_note(f"The origin is as shard {shard.number} numbers its own inputs.")
+                    raise
 
     def deliver(self, job: tuple[Exchange, str]) -> None:
         """Write the rows that the shards have journaled for one destination."""
@@ -88,7 +92,9 @@ class ShardFlow:
         assert earlier is not None
         topology, history = flow.topology, earlier.history()
         continuing.check_same_shape(topology, history, flow.describe())
-        history = as_today(topology, history)
+        history, recorded = as_today(topology, history), history
+        if history is not recorded and earlier.status == "completed":
+            raise comparing.refusal(f"a model has changed, and shard {shard.number} completed with the earlier one")
         for name, source in topology.sources.items():
             if isinstance(source.feed, ShardFeed):
                 validator = validator_for(topology.classes[name][0])
@@ -135,7 +141,7 @@ def _finish(run: Run, exchange: Exchange) -> None:
 
     def watch() -> None:
         while not done.wait(STOP_POLL_SECONDS):
-            if exchange.stop.exists():
+            if not exchange.is_open:
                 run.stop()
 
     threading.Thread(target=watch, name="notebookflow-shard", daemon=True).start()
@@ -144,6 +150,8 @@ def _finish(run: Run, exchange: Exchange) -> None:
             run.finish()
     finally:
         done.set()
+    if run.status != "completed":
+        raise FlowError("The run was stopped.")
 
 
 def _check_events(name: str, feed: ShardFeed, validator: Validator, history: History) -> None:

@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diffs.comparison import WHOLE_EVENT, WHOLE_STAGE
@@ -17,7 +16,7 @@ from notebookflow.archive.sharded import ShardedArchive, shard_folder
 from notebookflow.archive.storage import disk, layout
 from notebookflow.archive.storage.manifest import Manifest, read_manifest, write_manifest
 from notebookflow.archive.storage.writer import claim, now, seal
-from notebookflow.cluster.exchange import Exchange
+from notebookflow.cluster.exchange import Exchange, opened
 from notebookflow.cluster.parts import split
 from notebookflow.cluster.plan import plan
 from notebookflow.cluster.reading import Job, PartReader
@@ -43,7 +42,7 @@ class ShardedRun:
     def __init__(self, flow: Flow, topology: Topology, cluster: Any, key: Key) -> None:
         if cluster is not None and not hasattr(cluster, "nthreads"):
             raise WiringError(f"cluster= takes a dask.distributed.Client, not a {type(cluster).__name__}.")
-        self.flow, self.plan = flow, plan(topology, key)
+        self.flow, self.plan, self._stages = flow, plan(topology, key), topology.describe()["stages"]
         remote = partial(Remote, cluster=cluster, flow=flow.name, topology=topology)
         self._readers: dict[str, tuple[Feed, Remote]] = {}
         for name, source in topology.sources.items():
@@ -60,12 +59,15 @@ class ShardedRun:
     def status(self) -> str:
         return self.archive.status
 
+    def __repr__(self) -> str:
+        return f"<Sharded run of {self.flow.name!r}: {self.status}. finish() runs it to the end>"
+
     def finish(self) -> Archive:
         """Run each shard that has not completed. If some fail, the others go on, and the first failure is raised."""
         folder, count = self.archive.path, self.archive.manifest["shards"]["count"]
         if self.archive.manifest["status"] == "completed":
             return self.archive
-        with _writing(folder), _exchange(folder, count) as exchange:
+        with _writing(folder) as manifest, opened(self.archive) as exchange:
             started = self.archive.shards
             counts = started[0].history().counts if 0 in started else Counter()
             inputs = {
@@ -74,6 +76,7 @@ class ShardedRun:
             }
             shards = [Shard(exchange, number, inputs) for number in range(count)]
             self._shards.all("check", [shards[number] for number in started])  # A refusal comes before any goes on.
+            manifest["stages"] = self._stages
             self._shards.all("run", shards)
             self._shards.all("deliver", [(exchange, sink) for sink in self.plan.destinations])
         return self.archive
@@ -154,14 +157,14 @@ def _create(flow: Flow, manifest: Manifest) -> ShardedArchive:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _writing(folder: Path) -> Iterator[Manifest]:
     """Hold the run's lock, and say in its manifest how it ended."""
     held, status = claim(folder), "failed"
     try:
         manifest = {key: value for key, value in read_manifest(folder).items() if key not in ("ended", "failure")}
         write_manifest(folder, manifest | {"status": "running"})
         try:
-            yield
+            yield manifest
             status = "completed"
         except KeyboardInterrupt:
             status = "cancelled"
@@ -173,20 +176,3 @@ def _writing(folder: Path) -> Iterator[None]:
             write_manifest(folder, manifest | {"status": status, "ended": now()})
     finally:
         held.release()
-
-
-@contextmanager
-def _exchange(folder: Path, shards: int) -> Iterator[Exchange]:
-    """A new folder each time, as today's input and validators may differ, and an earlier task may still be writing."""
-    exchange = Exchange(folder, uuid4().hex, shards)
-    exchange.stop.unlink(missing_ok=True)
-    exchange.remove_all()
-    exchange.folder.mkdir(parents=True)
-    try:
-        yield exchange
-    except KeyboardInterrupt:
-        exchange.stop.touch()
-        raise
-    finally:
-        if not exchange.stop.exists():  # Shards read it until they have stopped.
-            exchange.remove_all()

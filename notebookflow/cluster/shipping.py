@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 
 from notebookflow import secrecy
 from notebookflow.engine.operators.errands import CodePacker
-from notebookflow.errors import WiringError
+from notebookflow.errors import FlowError, WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stages import Transform
 from notebookflow.graph.topology import Topology
@@ -95,7 +95,8 @@ class Remote:
                 if error := future.exception():
                     for other in futures:
                         other.exception()
-                    raise error
+                    # The user's own frames are in its cause. These are only a worker's and the engine's.
+                    raise error.with_traceback(None) if isinstance(error, FlowError) else error
                 yield future.result()
         finally:
             self._cluster.cancel(futures)  # While they are held, Dask would run a dead worker's finished ones again.

@@ -91,6 +91,7 @@ def test_a_reader_writes_as_it_goes_and_each_shard_gets_its_rows_in_order(tmp_pa
     (tmp_path / "n.jsonl").write_text("".join(f'{{"text": "{n}", "size": {n % 9 or "[]"}}}\n' for n in range(99)))
     (tmp_path / "run_manifest.json").touch()
     (folder := Exchange(tmp_path, "first", 3)).folder.mkdir(parents=True)
+    (folder.folder / exchange.OPEN).touch()
     feed = nf.read_jsonl(tmp_path / "n.jsonl")
     reader = PartReader(nf.source("notes", Note, feed), Note, Key("text"), stops=False)
     dealt = Dealt([reader.read(Job(folder, part, 0)) for part in parts_of(feed, 2)], 0)

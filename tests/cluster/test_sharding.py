@@ -10,7 +10,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, create_model, field_validator
 
 import notebookflow as nf
 from notebookflow.cluster.partition import key_hashes
@@ -114,6 +114,21 @@ def test_a_failed_run_resumes(dask_client, tmp_path, on_cluster):
     with pytest.raises(nf.InvalidInput):
         bank(tmp_path / "again", [*SALES[:60], {}]).run(dask_client, "account")
     assert_same(sharded.resume(cluster=cluster).finish(), sharded.run())
+
+
+def test_a_model_cannot_change_once_a_shard_has_completed(dask_client, tmp_path):
+    def flow(model):
+        @nf.transform
+        def checked(sale: model) -> model:
+            return 1 / (sale.cents - 90) and sale
+
+        return nf.Flow("f", nf.source("sales", model, SALES) >> checked, journals=tmp_path)
+
+    with pytest.raises(nf.HandlerError) as raised:
+        flow(create_model("Order", __base__=Sale)).run(dask_client, "account")
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+    with pytest.raises(nf.ResumeError, match="a model has changed"):
+        flow(create_model("Order", __base__=Sale, note=(str, ""))).resume(on_error="record").finish()
 
 
 def test_a_changed_key_fails_the_run(dask_client, tmp_path):

@@ -25,7 +25,7 @@ from notebookflow.engine.inputs.schedule import Schedule
 from notebookflow.engine.inputs.timers import Firing, Timers
 from notebookflow.engine.lifecycle import OPEN, Signal, Status, after
 from notebookflow.engine.observers import Observer
-from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace, default_batch
+from notebookflow.engine.pacing import COLLECTED_BATCH_MAX, Pace
 from notebookflow.engine.recording import Commit, Recorder, check_balance
 from notebookflow.engine.recovery.checkpointing import Checkpointer
 from notebookflow.engine.sinks import Sinks
@@ -82,8 +82,7 @@ class Runner:
         self.observers: tuple[Observer, ...] = ()
         self.console: deque[tuple[str, str]] = deque(maxlen=CONSOLE_LINES_MAX)
         self._spread = [operator for operator in self.machine.operators.values() if operator.workers]
-        is_spread = bool(self._spread)
-        self._pace = Pace(max_batch or default_batch(self.machine.is_columnar, is_spread), is_spread)
+        self._pace = Pace(max_batch, self.machine.is_columnar, bool(self._spread))
         self._written_bytes = 0  # By the last tick.
         self._is_guarded = False
         self._stopped_by: dict[str, Any] | None = None

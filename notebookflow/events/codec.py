@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from notebookflow.events.buffers import Indices as Indices
+from notebookflow.events.buffers import positions
 from notebookflow.events.columns import Event, Variant
 from notebookflow.events.copiers import copier_for, detacher_for
 from notebookflow.events.records import per_class
 from notebookflow.events.scalars import Notes
 from notebookflow.events.schema import Schema, describe, event_type, is_definition_of, shape
 from notebookflow.events.tagged import Classes, Unstorable
-
-Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 
 class Codec:
@@ -113,7 +113,7 @@ class Events:
 
     def take(self, indices: Indices) -> Events:
         objects = self.objects and list(map(self.objects.__getitem__, indices.tolist()))
-        return Events(self.codec, self.array.take(indices), objects)
+        return Events(self.codec, self.array.take(positions(indices)), objects)
 
     def select(self, event_types: Sequence[str]) -> Indices:
         """The positions of the events of these types, in a batch of several types."""

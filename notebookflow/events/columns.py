@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events import tagged
+from notebookflow.events.buffers import positions, texts, to_indices
 from notebookflow.events.records import extra_fields, is_record, record_class, to_dicts, undeclared
 from notebookflow.events.scalars import (
     TEXT,
@@ -28,7 +29,6 @@ from notebookflow.events.scalars import (
     all_of,
     exactly,
     mismatch,
-    to_indices,
 )
 from notebookflow.events.schema import COLLECTIONS, INT64, Schema, describe, first_difference, is_definition_of
 from notebookflow.events.tagged import Classes, Unstorable
@@ -64,7 +64,7 @@ def spread(array: pa.Array, present: Any) -> pa.Array:
     """`array`'s values at the true places of the mask `present`, with nulls between."""
     if len(array) in (0, len(present)):
         return array if len(array) else pa.nulls(len(present), array.type)
-    return array.take(pa.array(np.cumsum(present) - 1, mask=~present))
+    return array.take(positions(np.cumsum(present) - 1, present))
 
 
 def _fill(values: list[Any], column: Column, array: pa.Array) -> list[Any]:
@@ -101,7 +101,7 @@ class Optional(Column):
 def _nest(groups: Sequence[Any], flat: pa.Array) -> pa.Array:
     offsets = np.zeros(len(groups) + 1, np.int32)
     np.cumsum(np.fromiter(map(len, groups), np.int32, len(groups)), out=offsets[1:])
-    return pa.ListArray.from_arrays(pa.array(offsets), flat)
+    return pa.Array.from_buffers(pa.list_(flat.type), len(groups), [None, pa.py_buffer(offsets)], children=[flat])
 
 
 def _unnest(array: pa.Array, flat: list[Any]) -> list[list[Any]]:
@@ -308,7 +308,7 @@ class Variant(Struct):
         kinds = list(map(type, values))
         codes = {kind: self._code(values[kinds.index(kind)]) for kind in dict.fromkeys(kinds)}
         chosen = to_indices(list(map(codes.__getitem__, kinds)))
-        children = [pa.array(self.options, TEXT).take(chosen)]
+        children = [texts(list(self.options)).take(positions(chosen))]
         for code, option in enumerate(self.options.values()):
             present = chosen == code
             children.append(spread(option.encode(list(compress(values, present.tobytes())), notes), present))

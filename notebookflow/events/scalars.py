@@ -17,12 +17,13 @@ import numpy as np
 import pyarrow as pa
 
 from notebookflow.events import tagged
+from notebookflow.events.buffers import TEXT as TEXT
+from notebookflow.events.buffers import booleans, packed, texts
 from notebookflow.events.records import same_member
 from notebookflow.events.schema import INT64, SCALARS
 from notebookflow.events.tagged import Classes, Unstorable
 from notebookflow.events.zones import is_foreign, with_standard_zone
 
-TEXT = pa.large_string()
 _INSTANT = pa.timestamp("us")
 _SECOND = dt.timedelta(seconds=1)
 _NATIVE = {
@@ -34,7 +35,8 @@ _NATIVE = {
     "date": pa.date32(),
     "timedelta": pa.duration("us"),
 }
-_PACKED = {"int": "q", "float": "d"}  # `struct` fills a buffer three times as fast as `pa.array`.
+_PACKED = {"int": "q", "float": "d"}
+WITH_NULLS_ROWS_MIN = 256  # Only a run with batches this large gains from calling `pa.array`.
 
 
 class Notes:
@@ -95,9 +97,11 @@ def to_arrow(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
         raise Unstorable(f"cannot be stored: {error}") from None
 
 
-def to_indices(numbers: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
-    """A read-only array. `struct` fills it twice as fast as numpy would."""
-    return np.frombuffer(struct.Struct(f"{len(numbers)}q").pack(*numbers), np.int64)
+def _to_text(values: Sequence[str]) -> pa.Array:
+    try:
+        return texts(values)
+    except UnicodeEncodeError:
+        return to_arrow(values, TEXT)  # Its error places the fault in the value, and not in the batch.
 
 
 class Native(Column):
@@ -108,18 +112,20 @@ class Native(Column):
         self._or_none = frozenset([self.kind, type(None)])
 
     def with_nulls(self, values: Sequence[Any]) -> pa.Array | None:
-        """The column, if each value is None or can be stored just as it is."""
-        if self._or_none.issuperset(map(type, values)):
+        """The column, if it is long, and each value is None or can be stored just as it is."""
+        if len(values) >= WITH_NULLS_ROWS_MIN and self._or_none.issuperset(map(type, values)):
             with suppress(Unstorable):
                 return to_arrow(values, self.type)
         return None
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
         values = exactly(self.kind, values, notes)
+        if self.kind is str:
+            return _to_text(values)
         if not self._packed:
-            return to_arrow(values, self.type)
+            return booleans(bytes(values)) if self.kind is bool else to_arrow(values, self.type)
         try:
-            data = struct.Struct(f"{len(values)}{self._packed}").pack(*values)
+            data = packed(self._packed, values)
         except struct.error:
             notes.overflowed = True
             return pa.array([value if value in INT64 else None for value in values], self.type)
@@ -140,7 +146,7 @@ class Textual(Column):
         self.kind: Any = tagged.textual_class(name)
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
-        return to_arrow(list(map(str, exactly(self.kind, values, notes))), TEXT)
+        return _to_text(list(map(str, exactly(self.kind, values, notes))))
 
     def decode(self, array: pa.Array) -> list[Any]:
         return list(map(self.kind, array.to_pylist()))
@@ -209,7 +215,7 @@ class Moment(Column):
             seconds = {each: _seconds(each) for each in set(offsets)}
             offset = pa.array(list(map(seconds.__getitem__, offsets)), pa.int32())
             zone = pa.array(list(map(labels.__getitem__, map(id, zones))), TEXT)
-        fold = pa.array(np.frombuffer(bytes([value.fold for value in values]), np.bool_))
+        fold = booleans(bytes([value.fold for value in values]))
         return pa.Array.from_buffers(self.type, len(values), [None], children=[at, offset, zone, fold])
 
     def decode(self, array: pa.Array) -> list[Any]:
@@ -250,8 +256,8 @@ class Untyped(Column):
         self._classes = classes
 
     def encode(self, values: Sequence[Any], notes: Notes) -> pa.Array:
-        texts = [None if value is None else tagged.dumps(value, self._classes, notes.convert) for value in values]
-        return to_arrow(texts, TEXT)
+        dumps, classes, on_convert = tagged.dumps, self._classes, notes.convert
+        return to_arrow([None if value is None else dumps(value, classes, on_convert) for value in values], TEXT)
 
     def decode(self, array: pa.Array) -> list[Any]:
         return [None if text is None else tagged.loads(text, self._classes) for text in array.to_pylist()]

@@ -16,6 +16,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from notebookflow.errors import InvalidInput, Problem
+from notebookflow.events.buffers import integers
 from notebookflow.events.codec import Events, codec_for
 from notebookflow.events.columns import BIG
 from notebookflow.events.records import IMMUTABLE, copy_value, is_named_tuple, is_record, per_class
@@ -163,7 +164,7 @@ class Validator:
             return items
         large = np.zeros(len(events), np.bool_)
         for name in self._ints:
-            values = events.array.field(name).to_numpy(zero_copy_only=False)
+            values = integers(events.array.field(name))
             large |= (values >= 2**53) | (values <= -(2**53))
         return [items[row] for row in np.flatnonzero(large).tolist()]
 

@@ -1,4 +1,5 @@
 import dataclasses
+import datetime as dt
 import enum
 import itertools
 from functools import cached_property
@@ -11,6 +12,7 @@ from events.exactness import admitted, assert_same, assert_survive, holder, repl
 from pydantic import BaseModel, ConfigDict, Field, computed_field, create_model
 
 from notebookflow.events.codec import codec_for
+from notebookflow.events.scalars import WITH_NULLS_ROWS_MIN
 from notebookflow.events.tagged import Unstorable
 
 
@@ -154,3 +156,29 @@ def test_an_earlier_definition_that_differs_is_refused():
     for update in ({"spare": wider}, {"parts": [wider]}, {"spare": gone}, {"colour": gone}):
         with pytest.raises(Unstorable, match=f"field '{next(iter(update))}'"):
             replayed(toy(cls, part, colour).model_copy(update=update))
+
+
+@pytest.mark.parametrize("copies", [1, WITH_NULLS_ROWS_MIN])
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (int, [2**60 + 1, -(2**63)]),
+        (int, [1, 2**70]),
+        (float, [float("nan"), -0.0]),
+        (str, ["", "é"]),
+        (bytes, [b"", b"\xff"]),
+        (bool, [True, False]),
+        (dt.date, [dt.date.min, dt.date.max]),
+        (dt.timedelta, [dt.timedelta(microseconds=-1)]),
+    ],
+)
+def test_an_optional_column_is_exact_at_any_length(kind, values, copies):
+    cls = holder(kind | None)
+    assert_survive(*[cls(value=value) for value in [None, *values]] * copies)
+
+
+@pytest.mark.parametrize(("kind", "value"), [(int, 1.9), (int, True), (str, b"a"), (str, "\ud800"), (float, 2**60 + 1)])
+def test_a_long_optional_column_coerces_nothing(kind, value):
+    cls = holder(kind | None)
+    with pytest.raises(Unstorable):
+        replayed(*[cls(value=None)] * WITH_NULLS_ROWS_MIN, cls.model_construct(value=value))

@@ -19,6 +19,7 @@ import pyarrow as pa
 from notebookflow.engine.batches import LINK, Outcome, Refs, failure_at
 from notebookflow.engine.effects.crew import Crew
 from notebookflow.engine.effects.sites import here
+from notebookflow.events.buffers import positions
 from notebookflow.events.codec import Codec, Events, Indices
 from notebookflow.events.tagged import Unstorable
 from notebookflow.graph.handlers import Returns
@@ -147,8 +148,8 @@ class Emitter:
         A filter's results are its inputs, unchanged, and are taken from the array that has those `stored`.
         """
         flat, makers = self._flatten(results, errors)
-        if stored is not None and flat and self._returns.optional:
-            return Packed(Events(self._codec, stored.take(makers), flat), makers)
+        if stored is not None and flat and makers is not None and self._returns.optional:
+            return Packed(Events(self._codec, stored.take(positions(makers)), flat), makers)
         try:
             return Packed(self._codec.encode(flat) if flat else None, makers)
         except Unstorable:

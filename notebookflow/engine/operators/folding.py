@@ -20,9 +20,9 @@ from notebookflow.engine.batches import (
 from notebookflow.engine.effects.sites import here
 from notebookflow.engine.operators.emission import Errors
 from notebookflow.engine.operators.slots import NO_INPUT, UNSEEN, Fold, Undo, Within, lineage_of, names_of
+from notebookflow.events.buffers import to_indices
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import Current, copy_value
-from notebookflow.events.scalars import to_indices
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.reading import fold_only_reads
 from notebookflow.graph.stateful import NO_INITIAL, Stateful

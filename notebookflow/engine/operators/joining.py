@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from notebookflow.engine.batches import EDGE, LINK, Inputs, Outcome
 from notebookflow.engine.operators.emission import Emitter, extend
 from notebookflow.engine.operators.matching import FAILED, MISSED, Matcher, Matching
+from notebookflow.events.buffers import to_indices
 from notebookflow.events.codec import Codec
 from notebookflow.events.records import copy_value, guard_model
-from notebookflow.events.scalars import to_indices
 from notebookflow.graph.stages import Join
 
 

@@ -54,10 +54,17 @@ def rollup(trial: Trial, generated: bool = False) -> object:
 
 
 def shaped(trial: Trial, name: str) -> object:
-    shape, (deliver, answer) = shapes.SHAPES[name], work.summing_sink()
+    shape = shapes.SHAPES[name]
+    paths, answer = shaped_paths(shape, nf.source("events", shape.model, shape.rows(trial.size)))
+    stages = ["events", *(stage for branch in shape.branches() for stage in branch)]
+    _run(trial, nf.Flow("shaped", *paths, journals=trial.folder), stages)
+    return answer
+
+
+def shaped_paths(shape: shapes.Shape, source: Source) -> tuple[list[Path], object]:
+    deliver, answer = work.summing_sink()
     deliver.__annotations__["reading"] = shape.model
-    source = nf.source("events", shape.model, shape.rows(trial.size))
-    paths, stages = [], ["events"]
+    paths = []
     for branch in shape.branches():
         path: Path | Source = source
         for stage in branch:
@@ -66,9 +73,7 @@ def shaped(trial: Trial, name: str) -> object:
             else:
                 path >>= nf.transform(shape.handler(), name=stage)
         paths.append(path >> nf.sink(deliver, name=f"{branch[-1]}_sink"))
-        stages += branch
-    _run(trial, nf.Flow("shaped", *paths, journals=trial.folder), stages)
-    return answer
+    return paths, answer
 
 
 def columnar(trial: Trial) -> object:

@@ -25,7 +25,6 @@ from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.layout import SHARDS
 from notebookflow.archive.storage.manifest import Manifest, read_manifest
 from notebookflow.archive.storage.writer import digest
-from notebookflow.events.collector import collector_paused
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -212,9 +211,7 @@ class Archive:
             from notebookflow.archive.sharded import differences
 
             return Diff(self, after, differences(self, after, stage, fields, rtol))
-        with collector_paused(True):
-            found = list(Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage))
-        return Diff(self, after, found)
+        return Diff(self, after, Comparison(self.snapshot(), after.snapshot(), fields, rtol).differences(stage))
 
     @reading
     def sql(self, query: str, parameters: Parameters = None, envelope: bool = False) -> pd.DataFrame:

@@ -6,18 +6,18 @@ Rows of the same origin from several shards, which only an end of input gives, c
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.reading.envelope import NONE, causes, origins_of
+from notebookflow.archive.reading.envelope import causes, origins_of
 from notebookflow.archive.reading.fields import Field, stored_field
 from notebookflow.archive.reading.reader import Rows, Selection, StageReader, input_edges, stored_numbers
 from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.layout import ERRORS, count_key, side
+from notebookflow.archive.storage.layout import ERRORS, NONE, count_key, side
 from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.events.codec import Events, Indices
 
@@ -166,6 +166,9 @@ class MergedReader(StageReader):
         own, order = self.split(seqs)
         arrays = [reader.take(mine).events.array for reader, mine in zip(self.parts, own, strict=True)]
         return Rows(seqs, Events(self.codec, pa.concat_arrays(arrays).take(order)), {})
+
+    def _take_each(self, parts: Iterable[Indices]) -> Iterator[Rows]:
+        return map(self.take, parts)
 
     def derive(self, fields: Callable[[StageReader, Rows], dict[str, Any]], rows: Rows) -> dict[str, Any]:
         own, order = self.split(rows.seqs)

@@ -11,7 +11,7 @@ import numpy as np
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diffs import unordered
-from notebookflow.archive.diffs.comparison import WHOLE_STAGE, Difference
+from notebookflow.archive.diffs.difference import WHOLE_STAGE, Difference
 from notebookflow.archive.merging import Merged
 from notebookflow.archive.reading import losses
 from notebookflow.archive.reading.guard import reading

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diffs.comparison import WHOLE_EVENT, WHOLE_STAGE
 from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.diffs.difference import WHOLE_EVENT, WHOLE_STAGE
 from notebookflow.archive.sharded import ShardedArchive, shard_folder
 from notebookflow.archive.storage import disk, layout
 from notebookflow.archive.storage.manifest import Manifest, read_manifest, write_manifest

@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 from itertools import groupby, islice, zip_longest
 from typing import Any
 
-from notebookflow.archive.diffs.comparison import ABSENT, WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.diffs.diff import CodeChange, Diff, describe
+from notebookflow.archive.diffs.difference import ABSENT, WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.reading.summary import plural
 from notebookflow.viz import theme
 from notebookflow.viz.markup import escape

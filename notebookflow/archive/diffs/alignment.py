@@ -1,114 +1,155 @@
 """Which row before is which row after, so that one extra row is one difference and not a shift of all the rest.
 
-A row is a tuple with a token for each field. Whatever the pairing, two unequal sequences never seem equal.
+Rows are paired within groups, and every group is worked on at once, in arrays. A pairing gives for each row before
+the place of its partner after, or NONE. Only integers come in here, and the pairs are then compared in full.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from itertools import zip_longest
-from operator import ne
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, NamedTuple
 
-Row = tuple[Hashable, ...]
-Pair = tuple[int | None, int | None]
-Anchors = list[tuple[int, int]]
-Fill = Callable[[Sequence[Row], Sequence[Row]], list[Pair]]
+import numpy as np
 
-EDITS_MAX = 100  # Past this many, the search for the fewest edits gives way to matching the rows that occur once.
-_UNPAIRED_COST = 0.6  # A pair costs at most 1, so a row that changed in place is never one removed and one added.
+from notebookflow.archive.diffs.subsequences import common_runs, longest_rise
+from notebookflow.archive.storage.layout import NONE
+from notebookflow.events.codec import Indices
+
+# A pair in which every field changed costs less than two lone rows, so it is never one removed and one added.
+_PAIR_COST, _LONE_COST = 5, 3
+_MIXER = np.int64(0x5851F42D4C957F2D)
 
 
-def align(before: Sequence[Row], after: Sequence[Row]) -> list[Pair]:
-    """Positions in each, in order, with None opposite a row that only one has."""
-    if not before or not after or len(before) == len(after) == 1 or before == after:
-        return _in_place(before, after)
+class Marked(NamedTuple):
+    """One run's rows: their groups, which ascend, and for each field a number that equal values share."""
+
+    groups: Indices
+    fields: list[Indices]
+
+    def where(self, mask: Any, groups: Indices) -> Marked:
+        return Marked(groups[mask], [field[mask] for field in self.fields])
+
+
+def mixed(columns: Iterable[Indices]) -> Indices:
+    """One number for each row of some columns of marks."""
+    total: Any = 0
+    for column in columns:
+        total = total * _MIXER + column
+    return np.asarray(total)
+
+
+def numbered(before: Indices, after: Indices) -> tuple[Indices, Indices]:
+    """Labels as the numbers of their groups, in order of first appearance."""
+    _, firsts, groups = np.unique(np.concatenate([before, after]), return_index=True, return_inverse=True)
+    groups = np.argsort(np.argsort(firsts, kind="stable"), kind="stable")[groups]
+    return groups[: len(before)], groups[len(before) :]
+
+
+def sizes(before: Indices, after: Indices) -> tuple[Indices, Indices]:
+    """How many rows each group has in each run."""
+    count = max(before.max(initial=0), after.max(initial=0)) + 1
+    return np.bincount(before, minlength=count), np.bincount(after, minlength=count)
+
+
+def in_place(before: Indices, after: Indices) -> Indices:
+    """The first of each group with the first, the second with the second, and so on."""
+    olds, news = sizes(before, after)
+    ranks = np.arange(len(before)) - (olds.cumsum() - olds)[before]
+    return np.where(ranks < news[before], (news.cumsum() - news)[before] + ranks, NONE)
+
+
+def unpaired(partners: Indices, count: int) -> Indices:
+    """Of `count` rows after, those that are no row's partner."""
+    return np.flatnonzero(np.bincount(partners[partners != NONE], minlength=count) == 0)
+
+
+def align(before: Marked, after: Marked) -> Indices:
+    """A pairing that keeps the order of both runs, and leaves few differences."""
     anchored = _between(before, after, _common(before, after), _by_likeness)
-    return _cheapest(before, after, [_in_place(before, after), anchored])
+    return _cheapest(before, after, [anchored])
 
 
-def _in_place(before: Sequence[Row], after: Sequence[Row]) -> list[Pair]:
-    return list(zip_longest(range(len(before)), range(len(after))))
+def _in_place(before: Marked, after: Marked) -> Indices:
+    return in_place(before.groups, after.groups)
 
 
-def _by_likeness(before: Sequence[Row], after: Sequence[Row]) -> list[Pair]:
+def _by_likeness(before: Marked, after: Marked) -> Indices:
     """Pair rows that all changed, by whichever field tells them apart best: a key, usually."""
-    candidates = [_in_place(before, after)]
-    if before and after and len(before) + len(after) > 2:
-        for old, new in zip(zip(*before, strict=True), zip(*after, strict=True), strict=True):
-            if anchors := _unique_in_order(old, new):
-                candidates.append(_between(before, after, anchors, _in_place))
-    return _cheapest(before, after, candidates)
+    bare = Marked(before.groups, []), Marked(after.groups, [])
+    anchors = (
+        _unique_in_order(before.groups, after.groups, old, new)
+        for old, new in zip(before.fields, after.fields, strict=True)
+    )
+    return _cheapest(before, after, (_between(*bare, each, _in_place) for each in anchors))
 
 
-def _cheapest(before: Sequence[Row], after: Sequence[Row], candidates: list[list[Pair]]) -> list[Pair]:
-    def cost(pairs: list[Pair]) -> float:
-        return sum(
-            _UNPAIRED_COST if old is None or new is None else sum(map(ne, before[old], after[new])) / len(after[new])
-            for old, new in pairs
-        )
+def _cheapest(before: Marked, after: Marked, candidates: Iterable[Indices]) -> Indices:
+    """For each group, the first candidate that costs least, unless pairing in place costs no more."""
+    best = _in_place(before, after)
+    least = _costs(before, after, best)
+    for partners in candidates:
+        if not np.array_equal(partners, best):
+            costs = _costs(before, after, partners)
+            best, least = np.where((costs < least)[before.groups], partners, best), np.minimum(costs, least)
+    return best
 
-    return min(candidates, key=cost) if len(candidates) > 1 else candidates[0]
+
+def _costs(before: Marked, after: Marked, partners: Indices) -> Indices:
+    olds = np.flatnonzero(partners != NONE)
+    news, lone = partners[olds], _LONE_COST * len(before.fields)
+    changed = sum(old[olds] != new[news] for old, new in zip(before.fields, after.fields, strict=True))
+    costs: Indices = lone * np.add(*sizes(before.groups, after.groups))
+    np.add.at(costs, before.groups[olds], _PAIR_COST * changed - 2 * lone)
+    return costs
 
 
-def _between(before: Sequence[Row], after: Sequence[Row], anchors: Anchors, fill: Fill) -> list[Pair]:
+def _between(before: Marked, after: Marked, anchors: Indices, fill: Callable[[Marked, Marked], Indices]) -> Indices:
     """The anchors, with the rows in each gap between them paired by `fill`."""
-    pairs: list[Pair] = []
-    left = right = 0
-    for old, new in [*anchors, (len(before), len(after))]:
-        if old > left or new > right:
-            gap = fill(before[left:old], after[right:new])
-            pairs += [(None if i is None else left + i, None if j is None else right + j) for i, j in gap]
-        pairs.append((old, new))
-        left, right = old + 1, new + 1
-    return pairs[:-1]
+    is_old, is_new = anchors == NONE, np.ones(len(after.groups), np.bool_)
+    is_new[anchors[~is_old]] = False
+    gaps = before.groups + np.cumsum(~is_old), after.groups + np.cumsum(~is_new)
+    filled = fill(before.where(is_old, gaps[0]), after.where(is_new, gaps[1]))
+    partners = anchors.copy()
+    partners[is_old] = np.append(np.flatnonzero(is_new), NONE)[filled]
+    return partners
 
 
-def _common(before: Sequence[Row], after: Sequence[Row]) -> Anchors:
-    """A longest common subsequence, by Myers's algorithm. `reach[k]` is the furthest point on diagonal `k`."""
-    reach: dict[int, int] = {1: 0}
-    trail: list[dict[int, int]] = []
-    for edits in range(EDITS_MAX + 1):
-        trail.append(reach.copy())
-        for diagonal in range(-edits, edits + 1, 2):
-            _, old = _step(reach, diagonal, edits)
-            while old < len(before) and old - diagonal < len(after) and before[old] == after[old - diagonal]:
-                old += 1
-            reach[diagonal] = old
-            if old >= len(before) and old - diagonal >= len(after):
-                return _retrace(trail, diagonal, old)
-    return _unique_in_order(before, after)
+def _common(before: Marked, after: Marked) -> Indices:
+    """In each group a longest common subsequence or, if that is too far to seek, the rows that occur once."""
+    olds, news = (mixed([side.groups, *side.fields]) for side in (before, after))
+    counts = sizes(before.groups, after.groups)
+    may_gain = (counts[0] != counts[1]) | (
+        _costs(before, after, _in_place(before, after)) > 2 * _LONE_COST * len(before.fields)
+    )
+    sought = np.unique(before.groups[may_gain[before.groups] & np.isin(olds, news)])
+    bounds = chain.from_iterable(((each.cumsum() - each)[sought], each.cumsum()[sought]) for each in counts)
+    anchors, is_far = np.full(len(olds), NONE), np.zeros(len(may_gain), np.bool_)
+    for group, start, stop, new_start, new_stop in zip(sought.tolist(), *map(np.ndarray.tolist, bounds), strict=True):
+        runs = common_runs(olds.data[start:stop], news.data[new_start:new_stop])
+        is_far[group] = runs is None
+        for old, new, length in runs or ():
+            anchors[start + old : start + old + length] = np.arange(new_start + new, new_start + new + length)
+    if is_far.any():
+        anchors = np.where(is_far[before.groups], _unique_in_order(before.groups, after.groups, olds, news), anchors)
+    return anchors
 
 
-def _step(reach: dict[int, int], diagonal: int, edits: int) -> tuple[int, int]:
-    """The diagonal from which one more edit gets furthest along this one, and where it lands."""
-    if diagonal == -edits or (diagonal != edits and reach[diagonal - 1] < reach[diagonal + 1]):
-        return diagonal + 1, reach[diagonal + 1]
-    return diagonal - 1, reach[diagonal - 1] + 1
+def _unique_in_order(old_groups: Indices, new_groups: Indices, old_marks: Indices, new_marks: Indices) -> Indices:
+    """Of the marks that occur once in a group of each run, the most that are in the same order in both."""
+    (old_values, olds), (new_values, news) = _once(old_groups, old_marks), _once(new_groups, new_marks)
+    _, left, right = np.intersect1d(old_values, new_values, assume_unique=True, return_indices=True)
+    is_together = old_groups[olds[left]] == new_groups[news[right]]  # Not so only if two numbers collide.
+    shared = np.full(len(old_groups), NONE)
+    shared[olds[left[is_together]]] = news[right[is_together]]
+    places = np.flatnonzero(shared != NONE)
+    kept = places[longest_rise(shared[places])]
+    anchors = np.full(len(old_groups), NONE)
+    anchors[kept] = shared[kept]
+    return anchors
 
 
-def _retrace(trail: list[dict[int, int]], diagonal: int, end: int) -> Anchors:
-    anchors: Anchors = []
-    for edits, reach in reversed(list(enumerate(trail))):
-        previous, start = _step(reach, diagonal, edits)
-        anchors += [(old, old - diagonal) for old in reversed(range(start, end))]
-        diagonal, end = previous, reach[previous]
-    return anchors[::-1]
-
-
-def _unique_in_order(before: Sequence[Hashable], after: Sequence[Hashable]) -> Anchors:
-    """Of the values that occur once in each, the most that are in the same order in both."""
-    olds, news = Counter(before), Counter(after)
-    places = {value: place for place, value in enumerate(after) if news[value] == olds[value] == 1}
-    shared = [(place, places[value]) for place, value in enumerate(before) if value in places]
-    tails: list[int] = []
-    ranks = []
-    for _, new in shared:
-        ranks.append(rank := bisect_left(tails, new))
-        tails[rank : rank + 1] = [new]
-    anchors: Anchors = []
-    for pair, rank in zip(reversed(shared), reversed(ranks), strict=True):
-        if rank == len(tails) - len(anchors) - 1:
-            anchors.append(pair)
-    return anchors[::-1]
+def _once(groups: Indices, marks: Indices) -> tuple[Indices, Indices]:
+    """The marks that occur once in their group, mixed with it, and their places."""
+    values, places, counts = np.unique(mixed([groups, marks]), return_index=True, return_counts=True)
+    return values[counts == 1], places[counts == 1]

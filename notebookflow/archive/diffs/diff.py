@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from notebookflow.archive.diffs.comparison import UNRECORDED_CALL, WHOLE_EVENT, WHOLE_STAGE, Difference
+from notebookflow.archive.diffs.difference import UNRECORDED_CALL, WHOLE_EVENT, WHOLE_STAGE, Difference
 from notebookflow.archive.reading.summary import plural
 
 if TYPE_CHECKING:

@@ -6,11 +6,14 @@ import math
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from notebookflow.archive.reading.reader import StageReader
-from notebookflow.archive.storage.journal import Cursor, payload
+from notebookflow.events import kernels as pc
 from notebookflow.events.columns import UNSET
+
+Mask = npt.NDArray[np.bool_]
 
 
 def same_value(before: Any, after: Any, rtol: float) -> bool:
@@ -30,22 +33,32 @@ def same_value(before: Any, after: Any, rtol: float) -> bool:
     return repr(before) == repr(after)
 
 
-def same_journal(before: StageReader, after: StageReader, rows: int) -> bool:
-    """Whether the first `rows` payloads are equal as stored, a block at a time and without building an event."""
-    if before.codec.shapes != after.codec.shapes:
-        return not rows
-    bits = _as_bits(before.codec.type)
-    compared = [place for place, name in enumerate(bits.names) if name != UNSET]
-    theirs = Cursor(after.journal)
-    for batch in before.journal.batches(0, rows):
-        done = 0
-        for piece in theirs.read(batch.num_rows):
-            old = payload(before.codec, [batch.slice(done, piece.num_rows)]).array.view(bits)
-            new = payload(after.codec, [piece]).array.view(bits)
-            if not all(old.field(place).equals(new.field(place)) for place in compared):
-                return False
-            done += piece.num_rows
-    return True
+def stored_apart(before: pa.Array, after: pa.Array) -> Mask:
+    """Which rows of two arrays of one type are stored differently. The others are certain to be the same."""
+    bits = _as_bits(before.type)
+    return _apart(before.view(bits), after.view(bits))
+
+
+def _apart(before: pa.Array, after: pa.Array) -> Mask:
+    if before.equals(after):
+        return np.zeros(len(before), np.bool_)
+    apart = _mask(before.is_null()) != _mask(after.is_null())
+    if pa.types.is_struct(before.type):
+        for name, old, new in zip(before.type.names, before.flatten(), after.flatten(), strict=True):
+            if name != UNSET:
+                apart |= _apart(old, new)
+    elif pa.types.is_list(before.type):
+        old, new = (side.value_lengths().fill_null(0).to_numpy() for side in (before, after))
+        apart |= old != new
+        rows = np.flatnonzero(~apart)
+        apart[np.repeat(rows, old[rows])[_apart(before.take(rows).flatten(), after.take(rows).flatten())]] = True
+    else:
+        apart |= _mask(pc.not_equal(before, after).fill_null(False))
+    return np.asarray(apart)
+
+
+def _mask(flags: pa.Array) -> Mask:
+    return np.asarray(flags.to_numpy(zero_copy_only=False))
 
 
 def _as_bits(kind: pa.DataType) -> pa.DataType:

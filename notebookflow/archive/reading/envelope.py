@@ -11,11 +11,11 @@ from notebookflow.archive.reading.fields import ENVELOPE, Field, stored_field, t
 from notebookflow.archive.reading.reader import Rows, StageReader, stored_numbers
 from notebookflow.archive.storage.filenames import FILE, LINE, files_at
 from notebookflow.archive.storage.history import EVENTS, History
+from notebookflow.archive.storage.layout import NONE
 from notebookflow.events import kernels as pc
 from notebookflow.events.codec import Indices
 from notebookflow.events.scalars import TEXT, Moment
 
-NONE = -1  # In place of an origin, a parent or a seq.
 _UTC = pa.timestamp("us", "UTC")
 _AT_SOURCE = {"_time": _UTC, "_actor": TEXT, "_intent": TEXT, "_metadata": TEXT}
 

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from notebookflow.archive.reading.envelope import NONE
 from notebookflow.archive.reading.reader import StageReader
-from notebookflow.archive.reading.summary import OWN
 from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.layout import DROPPED, ERRORS, REASONS, REPEATS, side
+from notebookflow.archive.storage.layout import DROPPED, ERRORS, NONE, OWN, REASONS, REPEATS, side
 from notebookflow.events import tagged
 
 

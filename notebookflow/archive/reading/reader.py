@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.archive.storage.versions import every_version
 from notebookflow.errors import ArchiveError
 from notebookflow.events.codec import Events, Indices
+
+BATCH_ROWS_MIN, BATCH_ROWS_MAX = 1_024, 32_768
+BATCH_BYTES = 16 * 2**20
+SAMPLE_ROWS = 16
 
 Selection = slice | Iterable[int] | None
 
@@ -46,10 +51,18 @@ class Rows(NamedTuple):
     events: Events
     stored: dict[str, pa.Array]
 
+    def take(self, places: Indices) -> Rows:
+        stored = {name: column.take(places) for name, column in self.stored.items()}
+        return Rows(self.seqs[places], self.events.take(places), stored)
+
 
 def stored_numbers(rows: Rows, name: str, default: int) -> Indices:
     numbers: Indices = rows.stored[name].to_numpy() if name in rows.stored else np.full(len(rows.seqs), default)
     return numbers
+
+
+def _ascend(seqs: Indices) -> bool:
+    return bool((seqs[1:] > seqs[:-1]).all())
 
 
 def _alike(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
@@ -76,6 +89,14 @@ class StageReader:
         """How many rows a frame shows: of a sink's, only those that were delivered."""
         return self.history.delivered.get(self.name, 0) if self.kind == "sink" else self.journal.rows
 
+    @cached_property
+    def batch_rows(self) -> int:
+        """How many rows to read at once in going through the stage, judged by the size of its first ones."""
+        if self.visible <= BATCH_ROWS_MIN:
+            return BATCH_ROWS_MIN
+        fitting: int = BATCH_BYTES * SAMPLE_ROWS // (self.read(0, SAMPLE_ROWS).events.array.nbytes + 1)
+        return max(BATCH_ROWS_MIN, min(fitting, BATCH_ROWS_MAX))
+
     def derive(self, fields: Callable[[StageReader, Rows], dict[str, Any]], rows: Rows) -> dict[str, Any]:
         """Columns that are worked out from the history that holds these rows."""
         return fields(self, rows)
@@ -99,9 +120,7 @@ class StageReader:
             return selected
         inputs = [self._inputs(batch["_parent"], batch["_edge"]) for batch in errors.batches()]
         mine = self._inputs(stored_numbers(selected, "_parent", 0), stored_numbers(selected, "_edge", 0))
-        kept = np.flatnonzero(~np.isin(mine, np.concatenate(inputs)))
-        stored = {name: column.take(kept) for name, column in selected.stored.items()}
-        return Rows(selected.seqs[kept], selected.events.take(kept), stored)
+        return selected.take(np.flatnonzero(~np.isin(mine, np.concatenate(inputs))))
 
     def _inputs(self, parents: Any, edges: Any) -> Any:
         """One number for each input, whichever edge it came by."""
@@ -138,11 +157,26 @@ class StageReader:
 
     def take(self, seqs: Indices) -> Rows:
         """Rows in any order, repeats included."""
-        distinct, places = np.unique(seqs, return_inverse=True)
-        batches = list(self.journal.take(distinct))
-        if batches and not np.array_equal(distinct, seqs):
-            batches = [pa.concat_batches(_alike(batches)).take(places)]
-        return self._rows(seqs, batches)
+        if not _ascend(seqs):
+            distinct, places = np.unique(seqs, return_inverse=True)
+            return self.take(distinct).take(places)
+        return self._rows(seqs, list(self.journal.take(seqs)))
+
+    def scan(self, seqs: Indices, size: int | None = None) -> Iterator[Rows]:
+        """These rows, `size` at a time."""
+        size = size or self.batch_rows
+        return self._take_each(seqs[start : start + size] for start in range(0, len(seqs), size))
+
+    def _take_each(self, parts: Iterable[Indices]) -> Iterator[Rows]:
+        """A block that neighbouring parts share is read once."""
+        cursor = journal.Cursor(self.journal)
+        for seqs in parts:
+            if seqs[-1] - seqs[0] != len(seqs) - 1 or not _ascend(seqs):
+                yield self.take(seqs)
+                continue
+            if cursor.position != seqs[0]:
+                cursor = journal.Cursor(self.journal, int(seqs[0]))
+            yield self._rows(seqs, cursor.read(len(seqs)))
 
     def _rows(self, seqs: Indices, batches: list[pa.RecordBatch]) -> Rows:
         parts = [journal.envelope(self.codec, batch) for batch in _alike(batches)]

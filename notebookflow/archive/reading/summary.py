@@ -12,10 +12,8 @@ from typing import NamedTuple
 
 from notebookflow.archive.reading.reader import input_edges
 from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.layout import REASONS, count_key
+from notebookflow.archive.storage.layout import OWN, REASONS, count_key
 from notebookflow.archive.storage.manifest import Manifest
-
-OWN = -1  # The edge number of a stage's own counters.
 
 
 class EdgeCounts(NamedTuple):

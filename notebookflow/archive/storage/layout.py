@@ -24,6 +24,9 @@ LANES = (COMMITS, ADMISSIONS, EFFECTS)  # In reading order: a commit rests only 
 DROPPED, ERRORS, FOLDED, REPEATS, RECEIPTS = "dropped", "errors", "folded", "repeats", "receipts"
 REASONS = ("filtered", "unmatched", "late", "unrouted", "duplicate", "placeholder")
 
+NONE = -1  # In place of an origin, a parent or a seq.
+OWN = -1  # As an edge: about the stage itself rather than one of its inputs.
+
 # Windows drops a last space, and takes the names of its devices for those devices, whatever their suffix.
 _UNSAFE = re.compile(r"[^\w\- ]| $|^(?=(?:con|prn|aux|nul|(?:com|lpt)[0-9¹²³])$).", re.IGNORECASE)
 
@@ -33,7 +36,7 @@ def side(stage: str, table: str) -> str:
 
 
 def count_key(stage: str, edge: int, what: str) -> str:
-    """The name of a counter: what became of the events on one input edge, or on -1 of the stage's own."""
+    """The name of a counter: what became of the events on one input edge, or on OWN of the stage's own."""
     return f"{stage}/{edge}/{what}"
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from notebookflow.archive.reading.envelope import NONE, origins_of
+from notebookflow.archive.reading.envelope import origins_of
 from notebookflow.archive.reading.guard import BadArgument
 from notebookflow.archive.reading.reader import Rows, StageReader, input_edges
-from notebookflow.archive.reading.summary import OWN
 from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.layout import NONE, OWN
 from notebookflow.archive.tracing.endings import Ending, Endings
 from notebookflow.archive.tracing.links import Links, among, joined
 from notebookflow.events.codec import Indices

@@ -13,10 +13,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from notebookflow.archive.reading.envelope import NONE
 from notebookflow.archive.reading.reader import Rows, StageReader, input_edges, stored_numbers
 from notebookflow.archive.storage import journal
-from notebookflow.archive.storage.layout import FOLDED, side
+from notebookflow.archive.storage.layout import FOLDED, NONE, side
 from notebookflow.events.codec import Indices
 
 CATALOG_EDGE = 0

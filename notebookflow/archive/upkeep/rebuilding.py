@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from notebookflow.archive.reading.summary import OWN
 from notebookflow.archive.storage import disk
 from notebookflow.archive.storage.commitlog import FIRST_HEAD, Record
 from notebookflow.archive.storage.history import EVENTS, Tip
 from notebookflow.archive.storage.lane import Lane
-from notebookflow.archive.storage.layout import ADMISSIONS, COMMITS, EFFECTS, RECEIPTS, REPEATS, count_key, journal_file
+from notebookflow.archive.storage.layout import (
+    ADMISSIONS,
+    COMMITS,
+    EFFECTS,
+    OWN,
+    RECEIPTS,
+    REPEATS,
+    count_key,
+    journal_file,
+)
 from notebookflow.archive.storage.packs import Pack, Summary
 from notebookflow.archive.upkeep.salvage import Piece, Salvage
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.diffs.comparison import UNRECORDED_CALL, Comparison, Difference
+from notebookflow.archive.diffs.comparison import Comparison
+from notebookflow.archive.diffs.difference import UNRECORDED_CALL, Difference
 from notebookflow.archive.diffs.diff import Diff
 from notebookflow.engine.observers import Quiet
 from notebookflow.engine.recovery.upgrading import for_verifying
@@ -38,4 +39,4 @@ def _diff(original: Archive, replay: Run) -> Diff:
     with replay.observed(Quiet()):
         after = replay.finish()
     before = for_verifying(replay.runner.topology, original.snapshot())
-    return Diff(original, after, list(Comparison(before, after.history(), (), 0).differences(None)))
+    return Diff(original, after, Comparison(before, after.history(), (), 0).differences(None))

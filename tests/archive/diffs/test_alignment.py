@@ -1,15 +1,37 @@
 import random
 
+import numpy as np
 import pytest
 
-from notebookflow.archive.diffs.alignment import EDITS_MAX, align
+from notebookflow.archive.diffs.alignment import Marked, align
+from notebookflow.archive.diffs.subsequences import EDITS_MAX
+
+
+def marked(*groups):
+    rows = [row for group in groups for row in group]
+    fields = [np.array([hash(repr(row[field % len(row)])) for row in rows], np.int64) for field in range(2)]
+    return Marked(np.repeat(np.arange(len(groups)), list(map(len, groups))), fields)
 
 
 def unequal(before, after):
-    pairs = align(before, after)
-    assert [old for old, _ in pairs if old is not None] == list(range(len(before)))
-    assert [new for _, new in pairs if new is not None] == list(range(len(after)))
-    return [(old, new) for old, new in pairs if old is None or new is None or before[old] != after[new]]
+    pairs = {old: new for old, new in enumerate(align(marked(before), marked(after)).tolist()) if new >= 0}
+    assert list(pairs.values()) == sorted(set(pairs.values()))
+    added = [(None, new) for new in sorted(set(range(len(after))) - set(pairs.values()))]
+    changed = [old for old, row in enumerate(before) if old not in pairs or row != after[pairs[old]]]
+    return added + [(old, pairs.get(old)) for old in changed]
+
+
+def test_groups_are_aligned_together_as_each_would_be_alone():
+    chance = random.Random(3)
+    before, after = (
+        [[(chance.randrange(5), chance.randrange(3)) for _ in range(chance.randrange(6))] for _ in range(100)]
+        for _ in range(2)
+    )
+    expected, start = [], 0
+    for old, new in zip(before, after, strict=True):
+        expected += [place if place < 0 else start + place for place in align(marked(old), marked(new)).tolist()]
+        start += len(new)
+    assert align(marked(*before), marked(*after)).tolist() == expected
 
 
 def test_insertions_among_repeated_values_are_one_difference_each():

@@ -8,6 +8,8 @@ import pytest
 from pydantic import BaseModel, create_model
 from written import written
 
+from notebookflow.archive.diffs import sides
+from notebookflow.archive.reading.reader import StageReader
 from notebookflow.events.codec import Codec
 
 NOON = dt.datetime(2026, 1, 1, 12, tzinfo=dt.UTC)
@@ -63,3 +65,23 @@ def test_equal_journals_are_compared_without_building_events(tmp_path, monkeypat
     assert set(old.diff(changed).frame()["seq"]) == {17}
     monkeypatch.setattr(Codec, "decode", None)
     assert old.diff(new).matches
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_change_inside_a_list_is_found_in_its_row_across_batches(tmp_path, monkeypatch, shift):
+    monkeypatch.setattr(StageReader, "batch_rows", 8)
+    model = create_model("Holder", key=(int, ...), items=(list[Left] | None, ...))
+    events = [model(key=key, items=[Left(x=nan)] * (key % 4) if key % 5 else None) for key in range(50)]
+    changes = {3: [Left(x=nan), Left(x=1), Left(x=nan)], 8: None, 21: [], 45: []}
+    changed = [model(key=key, items=changes.get(key, event.items)) for key, event in enumerate(events)]
+    old, new = written(tmp_path, events, block=6), written(tmp_path, changed[shift:], block=11)
+    expected = [(0, "(event)")] * shift + [(key, "items") for key in changes]
+    assert [(each.seq, each.field) for each in old.diff(new).differences] == expected
+    backwards = written(tmp_path, changed[shift:][::-1], block=11)
+    assert [(each.seq, each.field) for each in old.diff(backwards, key="key").differences] == expected
+
+
+def test_a_collision_of_hashes_hides_no_difference(tmp_path, monkeypatch):
+    monkeypatch.setattr(sides, "hash", lambda text: 0, raising=False)
+    old, new = (written(tmp_path, [Left(x=x) for x in values]) for values in ([1, 2, 3], [1, 5, 3]))
+    assert old.diff(new).frame().values.tolist() == [["rows", 1, "x", 2.0, 5.0]]

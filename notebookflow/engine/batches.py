@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from notebookflow.archive.storage.layout import OWN as OWN
 from notebookflow.events.codec import Codec, Events, Indices, concat
 
 Refs = np.ndarray[Any, np.dtype[np.int64]]
 ORIGIN, EDGE, SEQ, LINK = range(4)
-OWN = -1  # As an edge: about the stage itself rather than one of its inputs. As a seq: none.
 NO_REFS: Refs = np.empty((3, 0), np.int64)
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from notebookflow.archive.archive import Archive
 from notebookflow.archive.diffs.comparison import Comparison
-from notebookflow.archive.diffs.difference import UNRECORDED_CALL, Difference
 from notebookflow.archive.diffs.diff import Diff
+from notebookflow.archive.diffs.difference import UNRECORDED_CALL, Difference
 from notebookflow.engine.observers import Quiet
 from notebookflow.engine.recovery.upgrading import for_verifying
 from notebookflow.engine.run import Run

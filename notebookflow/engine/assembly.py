@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from notebookflow.engine.batches import (
-    Operator,
-)
+from notebookflow.engine.batches import Operator
 from notebookflow.engine.guarding import gated, guarded
 from notebookflow.engine.operators.folding import Folding
 from notebookflow.engine.operators.joining import Joining
@@ -58,7 +56,10 @@ def _operator_for(topology: Topology, name: str) -> Operator:
     if isinstance(stage, Stateful):
         if stage.window is None:
             return fold_for(topology, name)
-        if stage.window.kind == "session":
+        kind = stage.window.kind
+        if not isinstance(stage, Aggregate):  # Its middleware gets the events too, which decides if they can be shared.
+            stage = guarded(stage, topology.middleware.get(name, ()))
+        if kind == "session":
             from notebookflow.engine.windows.sessions import Sessions
 
             return Sessions(stage, codec_for(*taken), partial(fold_for, topology, name))

@@ -18,7 +18,9 @@ from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stateful import Stateful
 
 CODES_CACHED_MAX = 1024
-_REACH_LOCALS = frozenset({"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"})
+_REACH_LOCALS = frozenset(
+    {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe", "f_locals", "breakpoint", "set_trace"}
+)
 
 
 class Use(NamedTuple):

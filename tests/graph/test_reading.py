@@ -1,5 +1,6 @@
 """A function passes as a reader only if it can neither change nor keep its argument."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -49,11 +50,21 @@ def test_a_reader_gives_what_it_reads():
         lambda state, event: print(event),
         lambda state, event: lambda: event.cents,
         lambda state, event: locals(),
+        lambda state, event: inspect.stack()[0].frame.f_locals,
         lambda *arguments: arguments,
     ],
 )
 def test_anything_else_is_not_a_reader(function):
     assert use_of(function, 1) is None
+
+
+def test_a_method_that_calls_super_is_not_a_reader():
+    class Cart(list):
+        def emptied(self):
+            super().clear()
+            return self
+
+    assert use_of(Cart.emptied, 0) is None
 
 
 def returns_early(event):

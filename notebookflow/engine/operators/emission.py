@@ -30,7 +30,7 @@ Errors = dict[int, BaseException]
 def _count_of_one_holder() -> int:
     """What `getrefcount` says of an object that only a local variable holds. It differs between Python versions."""
     alone = object()
-    return getrefcount(alone)
+    return min(getrefcount(alone), 2)  # A debugger's view of these locals holds it too, but may be gone later.
 
 
 def extend(results: list[Any], calls: Iterator[Any], errors: Errors, filler: Any) -> None:

@@ -1,6 +1,7 @@
 """Events are values: no later change to an object reaches another stage or a journal."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -306,3 +307,36 @@ def test_a_filter_that_is_given_new_code_in_mid_run_is_recorded_as_it_then_is():
         run.step()
         keep.__code__ = reloaded.__code__
         assert values(run.finish(), "keep") == [0, 11, 12]
+
+
+def test_a_run_that_was_started_in_a_debugger_still_copies_what_a_handler_keeps():
+    kept, tracer = [Total()], sys.gettrace()
+
+    @nf.transform
+    def reuse(number: Number) -> Total:
+        kept[0].value = number.value
+        return kept[0]
+
+    def watch(frame, event, argument):
+        frame.f_locals.keys()
+        return watch
+
+    flow = nf.Flow("f", nf.source("numbers", Number, numbers(5)) >> reuse)
+    sys.settrace(watch)
+    try:
+        run = flow.start()
+    finally:
+        sys.settrace(tracer)
+    assert values(run.finish(), "reuse") == [0, 1, 2, 3, 4]
+
+
+def test_windows_that_overlap_do_not_see_what_middleware_did_to_each_others_event():
+    def in_cents(call, proceed):
+        call.arguments[1].value *= 100
+        return proceed()
+
+    @nf.stateful(initial=Total(), window=nf.sliding("2s", "1s", time="value"), middleware=in_cents)
+    def add(total: Total, number: Number) -> None:
+        total.value += number.value
+
+    assert values(nf.Flow("f", three() >> add).run(), "add") == [0, 100, 300, 200]

@@ -19,6 +19,7 @@ from notebookflow.archive.exports import texts
 from notebookflow.archive.reading.fields import Field
 from notebookflow.archive.reading.tables import plain_array
 from notebookflow.events.scalars import TEXT
+from notebookflow.events.schema import Schema
 
 Batch = Mapping[str, Field]
 
@@ -30,8 +31,13 @@ _json: Callable[[Any], bytes] = partial(pydantic_core.to_json, inf_nan_mode="str
 
 
 def _values(field: Field) -> list[Any]:
-    is_plain = field.schema["type"] in ("int", "float", "bool", "str")
-    return field.values() if is_plain else list(map(_with_times_as_text, field.values()))
+    return list(map(_with_times_as_text, field.values())) if _may_hold_times(field.schema) else field.values()
+
+
+def _may_hold_times(schema: Schema) -> bool:
+    parts = [*schema.get("fields", {}).values(), *schema.get("options", ()), *filter(None, [schema.get("of")])]
+    is_open = schema["type"] in ("any", "text") or schema.get("extra")
+    return bool(is_open or schema["type"] in ("datetime", "timedelta") or any(map(_may_hold_times, parts)))
 
 
 def _with_times_as_text(value: Any) -> Any:

@@ -101,6 +101,10 @@ def trace(history: History, stage: str, seq: int, to: str | None, limit: int | N
 
 def fate(history: History, stage: str, seq: int, to: str | None) -> Walk:
     walk = Walk(history, stage, seq, to, forward=True)
+    outputs = defaultdict(list)
+    for name in filter(walk.wants, history.manifest["stages"]):
+        for index, edge in enumerate(input_edges(history.manifest, name)):
+            outputs[edge["from"]].append((name, index, edge))
     for reader, rows in walk:
         endings, origins = Endings(reader, rows), origins_of(reader, rows)
         if origins[0] == NONE:
@@ -108,21 +112,18 @@ def fate(history: History, stage: str, seq: int, to: str | None) -> Walk:
             continue
         first, last = int(origins.min()), int(origins.max())
         walk.endings += endings.lost(reader, OWN, first, last)
-        for name in filter(walk.wants, history.manifest["stages"]):
-            for index, edge in enumerate(input_edges(history.manifest, name)):
-                if edge["from"] != reader.name:
-                    continue
-                taker = walk.reader(name)
-                links = Links(taker)
-                until = history.origins if links.may_hold(index) else last
-                children, used = links.ahead(index, rows.seqs, first, until)
-                lost = endings.lost(taker, index, first, until)
-                if taker.kind == "sink":
-                    is_settled = among(used, np.unique([ending.seq for ending in lost]))
-                    lost += endings.undelivered(taker, children[~is_settled], used[~is_settled])
-                    children = children[~is_settled & (children < taker.visible)]
-                elif reason := links.why_held(index):
-                    lost += endings.held(edge, [*used.tolist(), *(ending.seq for ending in lost)], reason)
-                walk.endings += lost
-                walk.reach(edge, children)
+        for name, index, edge in outputs[reader.name]:
+            taker = walk.reader(name)
+            links = Links(taker)
+            until = history.origins if links.may_hold(index) else last
+            children, used = links.ahead(index, rows.seqs, first, until)
+            lost = endings.lost(taker, index, first, until)
+            if taker.kind == "sink":
+                is_settled = among(used, np.unique([ending.seq for ending in lost]))
+                lost += endings.undelivered(taker, children[~is_settled], used[~is_settled])
+                children = children[~is_settled & (children < taker.visible)]
+            elif reason := links.why_held(index):
+                lost += endings.held(edge, [*used.tolist(), *(ending.seq for ending in lost)], reason)
+            walk.endings += lost
+            walk.reach(edge, children)
     return walk

@@ -17,13 +17,11 @@ import pydantic_core
 
 from notebookflow.archive.exports import texts
 from notebookflow.archive.reading.fields import Field
-from notebookflow.archive.reading.tables import plain_array
+from notebookflow.archive.reading.tables import DECIMAL_DIGITS_MAX, plain_array
 from notebookflow.events.scalars import TEXT
 from notebookflow.events.schema import Schema
 
 Batch = Mapping[str, Field]
-
-DECIMAL_DIGITS_MAX = 38
 
 # Apostrophes count too, so that taking one off a match always gives the original text back.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

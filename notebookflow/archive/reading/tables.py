@@ -8,7 +8,6 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +15,7 @@ from notebookflow.archive.reading.envelope import envelope_fields, file_sources,
 from notebookflow.archive.reading.fields import ENVELOPE, Field, fields_of, object_field, required, stored_field
 from notebookflow.archive.reading.reader import Selection, StageReader, unknown
 from notebookflow.archive.storage.filenames import PLACE
+from notebookflow.events import kernels as pc
 from notebookflow.events import tagged
 from notebookflow.events.codec import Indices
 from notebookflow.events.columns import EXTRA, TYPE
@@ -23,6 +23,9 @@ from notebookflow.events.scalars import TEXT
 from notebookflow.events.schema import COLLECTIONS, Schema
 
 SEQ = "seq"
+DECIMAL_DIGITS_MAX = 38
+
+_NUMBER = r"^-?(?P<whole>\d+)\.?(?P<fraction>\d*)(?:[eE]\+?(?P<power>-?\d+))?$"
 
 
 def stage_fields(
@@ -62,7 +65,7 @@ def plain_array(field: Field) -> pa.Array:
         return _plain(field.schema, field.array)
     values = field.values()
     if set(map(type, values)) - {type(None)} in ({int}, {Decimal}):
-        return _decimals(values)
+        return _decimals(pa.array([None if value is None else str(value) for value in values], TEXT))
     return pa.array([None if value is None else tagged.dumps(value, None) for value in values], TEXT)
 
 
@@ -72,7 +75,7 @@ def _plain(schema: Schema, array: pa.Array) -> pa.Array:
         case "datetime":
             return _timestamps(stored_field(schema, array))
         case "text" if schema["class"] == "Decimal":
-            return _decimals(array.to_pylist())
+            return _decimals(array)
         case "record":
             children = {name: _plain(field, _child(array, name)) for name, field in schema["fields"].items()}
             return _struct(children | ({EXTRA: _child(array, EXTRA)} if schema.get("extra") else {}), array)
@@ -99,14 +102,21 @@ def _struct(children: dict[str, pa.Array], like: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(list(children.values()), list(children), mask=like.is_null())
 
 
-def _decimals(values: list[Any]) -> pa.Array:
-    numbers = [None if value is None else Decimal(value) for value in values]
-    if all(number is None or number.is_finite() for number in numbers):
-        parts = [number.as_tuple() for number in numbers if number is not None]
-        scale = max([0, *(-int(part.exponent) for part in parts)])
-        if max([0, *(len(part.digits) + int(part.exponent) for part in parts)]) + scale <= 38:
-            return pa.array(numbers, pa.decimal128(38, scale))
-    return pa.array([None if value is None else str(value) for value in values], TEXT)
+def _decimals(texts: pa.Array) -> pa.Array:
+    """Numbers as `str` writes them, as decimals if all are finite and one scale holds them."""
+    parts = pc.extract_regex(texts.drop_null(), _NUMBER)
+    if parts.null_count:
+        return texts
+    whole, fraction, power = parts.flatten()
+    powers = pc.utf8_lpad(power, 1, "0").cast(pa.int64()).to_numpy()
+    exponents = powers - pc.binary_length(fraction).to_numpy()
+    digits = pc.binary_length(
+        pc.ascii_ltrim(pc.binary_join_element_wise(whole, fraction, pa.scalar("", TEXT)), "0")
+    ).to_numpy()
+    scale = -int(exponents.min(initial=0))
+    if int((digits.clip(min=1) + exponents).max(initial=0)) + scale > DECIMAL_DIGITS_MAX:
+        return texts
+    return texts.cast(pa.decimal128(DECIMAL_DIGITS_MAX, scale))
 
 
 def zones_of(field: Field) -> set[dt.tzinfo | None]:
@@ -120,8 +130,6 @@ def zones_of(field: Field) -> set[dt.tzinfo | None]:
         if label is None or not label.startswith("("):
             zones.add(label and tagged.zone_of(label, 0))
         else:
-            import pyarrow.compute as pc
-
             offsets = present.field("offset").filter(pc.equal(present.field("zone"), label)).unique().to_pylist()
             zones.update(tagged.zone_of(label.replace("(parsed)", "(fixed)"), offset) for offset in offsets)
     return zones or {None}

@@ -136,8 +136,11 @@ class Feeder:
             reader, self.reader = self.reader, None
             reader.close()
 
-    def reposition(self, journal: Journal, rows: int, history: History, rejected: int, trusted: int) -> None:
-        """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has."""
+    def reposition(self, journal: Journal, rows: int, history: History, rejected: int, trusted: int) -> list[Fault]:
+        """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has.
+
+        It gives a live feed's invalid rows among them whose records a crash has lost.
+        """
         codec, context = self._validator.codec, self._context
         last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
         start = history.last_positions.get(self.source, Position())
@@ -149,21 +152,23 @@ class Feeder:
         self._start = start
         if not self.feed.rereads:
             self._rows = rows
-            return
+            return []
         self._rows, self._rejected, self._already_rejected = start.rows, start.rejected, rejected
         if start.token is not None and not self.feed.live:
             self._open_or_refuse()
         label = f" ({self.feed.label})" if self.feed.label else ""
-        seq, recorded = start.rows, Cursor(journal, max(start.rows, trusted))
+        seq, recorded, unrecorded = start.rows, Cursor(journal, max(start.rows, trusted)), []
         while seq < rows:
             item = self.take(min(SKIP_ROWS, (trusted if seq < trusted else rows) - seq))
             if isinstance(item, End):
                 if trusted < rows:
                     raise refusal(f"{self.source!r}{label} now ends after {seq} events, but {rows} were recorded")
-                return
+                break
             if isinstance(item, Fault):
-                if not item.is_row or seq >= trusted:
+                if not item.is_row or (seq >= trusted and not self.feed.live):
                     raise refusal(f"{self.source!r} cannot be read again: {item.failure.error}") from item.failure.error
+                if seq >= trusted:
+                    unrecorded.append(item)
                 continue
             if seq >= trusted:
                 before = payload(codec, recorded.read(len(item.events)))
@@ -171,6 +176,7 @@ class Feeder:
                     label = f" ({self._file})" if self._file else label
                     raise refusal(f"the input of {self.source!r}{label} has changed: {found}")
             seq += len(item.events)
+        return unrecorded
 
     def _open_or_refuse(self) -> None:
         """A feed checks its position as it opens, and that must come before anything is delivered."""

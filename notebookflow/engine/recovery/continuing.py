@@ -211,7 +211,8 @@ def _reposition(runner: Runner, history: History, taken: Counter[str], ended: se
         if cause:
             raise ResumeError(f"{name!r} cannot go on: {cause}.")
         rejected = history.counts[count_key(name, OWN, "failed")]
-        feeder.reposition(journal, rows, history, rejected, forked.get(name, 0))
+        for fault in feeder.reposition(journal, rows, history, rejected, forked.get(name, 0)):
+            runner.admissions.announce(fault)
         if name in ended:
             while isinstance(item := feeder.take(1), Piece) and not len(item.events):
                 pass

@@ -43,11 +43,11 @@ class Stopwatch:
         self.seconds[name] += time.perf_counter() - started
         return result
 
-    def fastest(self, name: str, action: Callable[[], Result]) -> Result:
+    def fastest(self, name: str, action: Callable[[], Result], repeat_under_s: float = REPEAT_UNDER_S) -> Result:
         """Repeat what is short, so that one pause of the machine does not decide a ratio."""
         gc.collect()
         turns = Stopwatch()
-        while len(turns.seconds) < REPEATS_MAX and sum(turns.seconds.values()) < REPEAT_UNDER_S:
+        while len(turns.seconds) < REPEATS_MAX and sum(turns.seconds.values()) < repeat_under_s:
             result = turns.add(str(len(turns.seconds)), action)
         self.seconds[name] = min(turns.seconds.values())
         return result

@@ -206,13 +206,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name == "ai":
-        return importlib.import_module("notebookflow.ai")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'notebookflow' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"notebookflow.{_HOMES[name]}"), name)
-    return value
+if not TYPE_CHECKING:  # A type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name == "ai":
+            return importlib.import_module("notebookflow.ai")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'notebookflow' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"notebookflow.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:

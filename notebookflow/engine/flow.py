@@ -164,13 +164,13 @@ class Flow:
     def fork(self, archive: ArchiveLike = None, upto: int | None = None, deliver: bool = False) -> Run:
         """A paused run that replays the archive with today's code, and then goes live under a new identity."""
         from notebookflow.engine.inputs.script import consumed_before
-        from notebookflow.engine.recovery import continuing
+        from notebookflow.engine.recovery import catching_up, continuing
 
         topology, original = self._today(), self._archive(archive)
         fork = continuing.replayed_part(topology, original, upto, goes_live=True) | {"deliver": deliver}
         fork["rows"] = consumed_before(original.history(), fork["origins"])
         runner = self._runner(topology, {"fork": fork}, self._policy_of(original))
-        runner.catch_up = continuing.catch_up
+        runner.catch_up = catching_up.catch_up
         return roster.enrol(self, runner)
 
     def resume(
@@ -184,7 +184,7 @@ class Flow:
 
         That of a sharded run can only `finish()`: on `cluster`, or else here. A key function is given again.
         """
-        from notebookflow.engine.recovery import continuing
+        from notebookflow.engine.recovery import catching_up, continuing
 
         check_choice("on_error", on_error, None, "stop", "record")
         topology, original = self._today(), self._archive(archive)
@@ -195,7 +195,7 @@ class Flow:
             raise ResumeError(f"Run {original.path.name} was not sharded. Resume it without cluster= or partition_by=.")
         writer = continuing.succeed(topology, original, self._manifest(topology))
         runner = Runner(topology, writer, self.max_batch, self.max_rounds, on_error or self.on_error)
-        runner.catch_up = continuing.catch_up
+        runner.catch_up = catching_up.catch_up
         return roster.enrol(self, runner)
 
     def state(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 import weakref
@@ -19,8 +18,8 @@ from notebookflow.engine.inputs.feeding import Piece
 from notebookflow.engine.inputs.requests import sender
 from notebookflow.engine.lifecycle import Signal, Status
 from notebookflow.engine.observers import Observer, Progress
-from notebookflow.engine.pacing import GATHER_SECONDS, GATHERED_EVENTS
-from notebookflow.engine.runner import Runner, log
+from notebookflow.engine.playing import ALL, Player
+from notebookflow.engine.runner import Runner
 from notebookflow.engine.step import Step, stage_named
 from notebookflow.errors import FlowError, InvalidInput
 from notebookflow.events.tables import sent_events
@@ -34,8 +33,6 @@ if TYPE_CHECKING:
 
     from notebookflow.engine.flow import Flow
 
-ALL = sys.maxsize
-SLOW_TICKS_PER_SECOND = 20
 POLL_SECONDS = 0.05
 
 
@@ -46,8 +43,7 @@ class Run:
         self.flow = flow
         self.runner = runner
         self.archive = Archive(runner.writer.folder)
-        self._rate: float | None = None
-        self._player: threading.Thread | None = None
+        self._player = Player(runner, flow.name)
         self._failure_was_raised = False
         weakref.finalize(self, _abandon, runner, os.getpid())
 
@@ -79,7 +75,7 @@ class Run:
     @property
     def rate(self) -> float | None:
         """The `rate` that it was last played at."""
-        return self._rate
+        return self._player.rate
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -121,43 +117,8 @@ class Run:
         if rate is not None and not rate > 0:
             raise ValueError(f"rate= is a number of events a second above 0, not {rate!r}.")
         self._check_usable()
-        self._rate = rate
-        self.runner.signal(Signal.PLAY)
-        with self.runner.changed:
-            if self._player is None and self.runner.is_open:
-                self._player = threading.Thread(target=self._play, name="notebookflow-play", daemon=True)
-                self._player.start()
+        self._player.play(rate, keeping=self)
         return self
-
-    def _play(self) -> None:
-        runner = self.runner
-        try:
-            while True:
-                with runner.changed:
-                    runner.changed.wait_for(
-                        lambda: runner.status != Status.PLAYING or self._has_work(), runner.timers.seconds_left()
-                    )
-                    if runner.status != Status.PLAYING:
-                        self._player = None
-                        return
-                rate = self._rate
-                with runner.turn():
-                    limit = max(1, int(rate / SLOW_TICKS_PER_SECOND)) if rate else ALL
-                    step = runner.advance(limit, by_clock=True) if runner.status == Status.PLAYING else None
-                runner.wait_for_followers()
-                if rate and step:
-                    with runner.changed:
-                        runner.changed.wait_for(
-                            lambda rate=rate: runner.status != Status.PLAYING or self._rate != rate,  # type: ignore[misc]
-                            step.events / rate,
-                        )
-                elif step and step.events in GATHERED_EVENTS and runner.schedule.is_trickling:
-                    time.sleep(GATHER_SECONDS)
-        except Exception as error:
-            log.error("Flow %r stopped: %s", self.flow.name, error)
-
-    def _has_work(self) -> bool:
-        return bool(self.runner.catch_up or self.runner.schedule.has_input or self.runner.schedule.is_over)
 
     def pause(self) -> None:
         """Stop playing, once the tick under way is delivered and on disk, or is held where middleware waits."""
@@ -180,13 +141,13 @@ class Run:
         if runner.turns.is_inside:
             raise FlowError("A handler or sink cannot wait for its own run to be idle: it would be waiting for itself.")
         while runner.is_open:
-            if runner.status == Status.PAUSED and (self._has_work() or runner.waits.is_held):
+            if runner.status == Status.PAUSED and (runner.has_work or runner.waits.is_held):
                 self._advance(ALL)
                 runner.wait_for_followers()
             else:
                 with runner.changed:
                     # In this order: a feed hands on to the queue, and the queue to a tick.
-                    if not (runner.schedule.is_reading or self._has_work() or runner.turns.is_taken):
+                    if not (runner.schedule.is_reading or runner.has_work or runner.turns.is_taken):
                         break
                     runner.changed.wait(POLL_SECONDS)
             if deadline is not None and time.monotonic() > deadline and runner.is_open:
@@ -288,7 +249,7 @@ class Run:
                     if self._advance(ALL, by_clock=True) is None:
                         runner.wait_for_followers()
                         with runner.changed:
-                            runner.changed.wait_for(lambda: self._has_work() or not runner.is_open, POLL_SECONDS)
+                            runner.changed.wait_for(lambda: runner.has_work or not runner.is_open, POLL_SECONDS)
                 self.end_input()
                 while runner.is_open:
                     self._advance(ALL)

@@ -112,6 +112,10 @@ class Runner:
     def is_open(self) -> bool:
         return self.status in OPEN
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.catch_up or self.schedule.has_input or self.schedule.is_over)
+
     def _on_arrival(self) -> None:
         self.notify()
         self._tell(Observer.on_input)

@@ -16,7 +16,7 @@ from outcomes import assert_same, read_outcome
 import notebookflow as nf
 from notebookflow.archive.storage import compactor, disk, layout
 from notebookflow.engine import runner
-from notebookflow.engine.recovery import checkpointing, continuing
+from notebookflow.engine.recovery import catching_up, checkpointing
 from simulation.fake_disk import FakeDisk
 from simulation.faults import Died, FakeClock, Fault, Injector
 from simulation.scenario import DRAWN, FILES
@@ -66,7 +66,7 @@ class Simulator:
             stack.enter_context(mock.patch.object(threading, "Timer", self.clock.timer))
             threads = SimpleNamespace(**vars(threading) | {"Thread": self.clock.thread})
             stack.enter_context(mock.patch.object(compactor, "threading", threads))
-            for module in (runner, checkpointing, continuing):
+            for module in (runner, checkpointing, catching_up):
                 stack.enter_context(mock.patch.object(module, "time", self.clock))
             for name, value in SMALL_LIMITS.items() if self.schedule.has_small_limits else ():
                 stack.enter_context(mock.patch(name, value))

@@ -38,3 +38,7 @@ class Gathering:
 class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(cast(asyncio.Transport, Gathering(transport)))
+
+    def eof_received(self) -> None:
+        """The client has sent all, but may still be reading. The real transport would close on what is gathered."""
+        self.transport.close()

@@ -165,6 +165,15 @@ def test_pipelined_answers_come_in_order_and_before_the_connection_closes(tmp_pa
     ]
 
 
+def test_a_client_that_has_closed_its_sending_side_is_still_answered(tmp_path):
+    with served(flow_of(tmp_path).start()) as client:
+        for _ in range(20):
+            with socket.create_connection((client.base_url.host, client.base_url.port), 10) as connection:
+                connection.sendall(b"GET /nowhere HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                connection.shutdown(socket.SHUT_WR)
+                assert connection.recv(4096).startswith(b"HTTP/1.1 404")
+
+
 def test_the_last_server_to_close_restores_the_collector(tmp_path):
     before = gc.get_threshold()
     with flow_of(tmp_path, name="a").start() as one, flow_of(tmp_path, name="b").start() as other:

@@ -1,6 +1,6 @@
 """The shards of a run, read as one. Rows are in order of origin, as one process would have numbered the inputs.
 
-Rows of the same origin from several shards, which only an end of input gives, come shard by shard.
+Only an end of input gives rows of one origin in several shards. They follow the inputs that led to them.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import pyarrow as pa
 from notebookflow.archive.reading.envelope import causes, origins_of
 from notebookflow.archive.reading.fields import Field, stored_field
 from notebookflow.archive.reading.reader import Rows, Selection, StageReader, input_edges, stored_numbers
-from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.layout import ERRORS, NONE, count_key, side
+from notebookflow.archive.storage.history import END, History
+from notebookflow.archive.storage.layout import ERRORS, FOLDED, NONE, count_key, side
 from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.events.codec import Events, Indices
 
@@ -25,7 +25,11 @@ ROW = "_row"  # In a shard's source journal: the event's place in the whole sour
 
 
 def _column(history: History, stage: str, name: str) -> Indices:
-    parts = [batch[name].to_numpy() for batch in history.journal(stage).batches()]
+    """`_edge` is not stored where it could only be 0."""
+    journal = history.journal(stage)
+    if not journal.has_column(name):
+        return np.zeros(journal.rows, np.int64)
+    parts = [batch[name].to_numpy() for batch in journal.batches()]
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
@@ -72,6 +76,13 @@ class Merged:
             first += size + 1
         return origins
 
+    @cached_property
+    def ends(self) -> Indices:
+        """The origins at which a source ended."""
+        parts = zip(self.origins, self.histories, strict=True)
+        ends = [whole[span.origin] for whole, history in parts for span in history.spans if span.kind == END]
+        return np.unique(np.array(ends, np.int64))
+
     def _places(self, history: History, source: str) -> Indices:
         journal = history.journal(source)
         return _column(history, source, ROW) if journal.has_column(ROW) else np.arange(journal.rows)
@@ -117,9 +128,60 @@ class MergedReader(StageReader):
         self.parts = [StageReader(history, name) for history in merged.having(name)]
         origins = [merged.origins[part][self._origins(reader)] for part, reader in enumerate(self.parts)]
         waiting = [np.arange(len(each)) >= reader.visible for each, reader in zip(origins, self.parts, strict=True)]
-        self._order = np.lexsort((np.concatenate(origins), np.concatenate(waiting)))  # Undelivered rows come last.
+        self.origins = np.concatenate(origins)  # Of the parts' rows, end to end.
         self._starts = np.cumsum([0, *map(len, origins)])
-        self._seqs = np.argsort(self._order)
+        keys = np.concatenate(waiting), self.origins  # Undelivered rows come last.
+        self._order = np.lexsort(keys[::-1])
+        if len(tied := self._tied()):
+            leads = np.hstack([self._leads(part, seqs) for part, seqs in enumerate(self._by_part(tied))])
+            self._order[np.isin(self._order, tied)] = tied[np.lexsort([*leads[::-1], keys[1][tied], keys[0][tied]])]
+        self._seqs = np.empty_like(self._order)
+        self._seqs[self._order] = np.arange(len(self._order))
+
+    def _tied(self) -> Indices:
+        """The places of rows that came of an end of input, where the journals say how one process would order them.
+
+        They do not say which window a row is of, or which round of feedback.
+        """
+        stages = self.merged.manifest["stages"]
+        is_fed_back = not set(self.upstream) <= set(list(stages)[: list(stages).index(self.name)])
+        if len(self.parts) == 1 or is_fed_back or "window" in stages[self.name]["options"]:
+            return np.empty(0, np.int64)
+        return np.flatnonzero(np.isin(self.origins, self.merged.ends))
+
+    def _by_part(self, places: Indices) -> list[Indices]:
+        parts = np.searchsorted(self._starts, places, side="right") - 1
+        return [places[parts == part] - self._starts[part] for part in range(len(self.parts))]
+
+    def _leads(self, part: int, seqs: Indices) -> Indices:
+        """For some rows of a part, the origin, the edge and the whole's seq of the input that gave each its place."""
+        leads = np.zeros((3, len(seqs)), np.int64)
+        if len(seqs):
+            edges, parents = self._first_inputs(self.parts[part], seqs)
+            for edge in np.unique(edges):
+                upstream, mine = self.merged.reader(self.upstream[edge]), edges == edge
+                whole = upstream.seqs_of(part)[parents[mine]]
+                leads[0, mine], leads[1, mine], leads[2, mine] = upstream.origins[upstream._order[whole]], edge, whole
+        return leads
+
+    def _first_inputs(self, reader: StageReader, seqs: Indices) -> tuple[Indices, Indices]:
+        """The edge and seq of each row's parent or, for a fold's, of the first input since its key last emitted."""
+        edges, parents = (_column(reader.history, self.name, name) for name in ("_edge", "_parent"))
+        if self.merged.manifest["stages"][self.name]["options"].get("emit", "always") == "always":
+            return edges[seqs], parents[seqs]
+        emitted = parents * len(self.upstream) + edges
+        folded = side(self.name, FOLDED)
+        edges, parents, slots = (_column(reader.history, folded, name) for name in ("_edge", "_parent", "_slot"))
+        by_slot = np.argsort(slots, kind="stable")
+        inputs = (parents * len(self.upstream) + edges)[by_slot]
+        is_last = np.isin(inputs, emitted)
+        # Within a slot, each emission ends a stretch of inputs.
+        starts = np.flatnonzero(np.append(True, is_last[:-1]) | (np.diff(slots[by_slot], prepend=-1) != 0))
+        lasts = np.flatnonzero(is_last)
+        lasts = lasts[np.argsort(inputs[lasts])]
+        ends = lasts[np.searchsorted(inputs[lasts], emitted[seqs])]
+        firsts = by_slot[starts[np.searchsorted(starts, ends, side="right") - 1]]
+        return edges[firsts], parents[firsts]
 
     def _origins(self, reader: StageReader) -> Indices:
         if self.kind != "source":
@@ -147,8 +209,7 @@ class MergedReader(StageReader):
         """These rows as each part's own seqs, and the order that makes those, end to end, into these rows again."""
         places = self._order[seqs]
         parts = np.searchsorted(self._starts, places, side="right") - 1
-        own = [places[parts == part] - self._starts[part] for part in range(len(self.parts))]
-        return own, np.argsort(np.argsort(parts, kind="stable"))
+        return self._by_part(places), np.argsort(np.argsort(parts, kind="stable"))
 
     def select(self, rows: Selection) -> Rows:
         selected = self._select(rows)

@@ -19,7 +19,7 @@ from notebookflow.archive.reading.reader import StageReader, unknown
 from notebookflow.archive.reading.summary import StageCounts, plural, stage_counts
 from notebookflow.archive.storage import effects, layout
 from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.manifest import Manifest, generation_of
+from notebookflow.archive.storage.manifest import generation_of
 from notebookflow.archive.tracing.lineage import check_seq
 from notebookflow.errors import ArchiveError
 
@@ -69,11 +69,6 @@ class ShardedArchive(Archive):
         """The shards, and then the deliveries."""
         return [*self.shards.values(), *self._deliveries().values()]
 
-    def stopped_by(self) -> Manifest:
-        """The `failure` of the first shard or delivery that has one, for the whole run's manifest."""
-        failures = (manifest["failure"] for run in self.runs() if "failure" in (manifest := run.manifest))
-        return next(({"failure": failure | {"origin": -1}} for failure in failures), {})
-
     def merged(self) -> Merged:
         """The commits of every shard so far."""
         if self._merged is None or self._merged.manifest["status"] != "completed":
@@ -119,6 +114,8 @@ class ShardedArchive(Archive):
         found: list[losses.Failure] = self._losses(losses.failures)
         found += [failure for sink in self.merged().deliveries for failure in self._undelivered(sink)]
         fatal = {(each.stage, each.message): each for each in found if each.fatal}  # An invalid row stops every shard.
+        if last := losses.fatal_failure(self.manifest):
+            fatal[last.stage, last.message] = last
         return [*(each for each in found if not each.fatal), *fatal.values()]
 
     def _undelivered(self, sink: str) -> Iterator[losses.Failure]:
@@ -145,7 +142,12 @@ class ShardedArchive(Archive):
             if part == 0 or (row.upstream or row.stage) not in merged.shared
         ]
         order = list(merged.manifest["stages"])
-        return sorted(found, key=lambda row: (order.index(row.stage), row.origin or 0))
+
+        def place(row: Any) -> tuple[int, int, int]:
+            return order.index(row.stage), row.origin or 0, (row.seq or 0) if row.origin in ends else 0
+
+        ends = set(merged.ends.tolist())
+        return sorted(found, key=place)
 
     def _calls(self) -> list[effects.Call]:
         merged = self.merged()

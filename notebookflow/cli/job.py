@@ -47,8 +47,12 @@ class Job:
             return Code.OK if diff.matches else Code.DIFFERS
         if self.serves:
             _check_address(settings)
-        with self._begin() as run:
-            self.archive = run.archive
+        run = self._begin()
+        self.archive = run.archive
+        if "shards" in run.archive.manifest:  # Its resume can only be finished.
+            run.finish()
+            return Code.OK
+        with run:
             if self.serves:
                 with _failure_unlogged(run):
                     self._serve(run)
@@ -66,7 +70,8 @@ class Job:
             run = self.flow.resume(unfinished)
         else:
             return self.flow.start()
-        say(f"Resuming run {run.archive.manifest['resume']['resumed_from']}")
+        manifest = run.archive.manifest  # A sharded run goes on in its own folder.
+        say(f"Resuming run {manifest['resume']['resumed_from'] if 'resume' in manifest else manifest['run_id']}")
         return run
 
     def _unfinished(self) -> str | None:
@@ -130,6 +135,8 @@ class Job:
         if archive is None or not archive.path.exists():  # A refused resume leaves none.
             return
         say(f"Run {archive.status}. Archive: {archive.path}")
+        if "shards" in archive.manifest:  # Only its shards can be replayed.
+            return
         if command is None:
             say(f"Replay it with: flow.replay({str(archive.path)!r}).finish()")
         else:

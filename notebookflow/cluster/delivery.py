@@ -56,6 +56,9 @@ class MergedFeed(Feed):
     def open(self, context: FeedContext) -> Reader:
         return Chunks(self._chunks())
 
+    def origin_of(self, seq: int) -> int:
+        return ShardedArchive(self._run).merged().reader(self._sink).lineage(seq)[2]
+
     def _chunks(self) -> Iterator[Chunk]:
         merged, codec = ShardedArchive(self._run).merged(), self._topology.codecs[self._sink]
         journals = [as_today(self._topology, history).journal(self._sink) for history in merged.histories]

@@ -68,6 +68,10 @@ def _text(value: Any) -> str:
             return f"{above:x}" if below == 1 else f"{above:x}/{below:x}"
         case tuple():
             return ",".join(map(_text, value))
+        case frozenset():
+            return ",".join(sorted(map(_text, value)))
+        case dt.time() if value.utcoffset() is None:
+            return str(value)
         case dt.datetime() if value.utcoffset() is not None:
             return str(value - dt.datetime(1970, 1, 1, tzinfo=dt.UTC))
         case None | bytes() | dt.date() | dt.timedelta() | UUID() | PurePath():

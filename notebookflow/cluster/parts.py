@@ -19,7 +19,7 @@ class File(NamedTuple):
     path: Path  # As the feed names it.
     base: Path
     size: int
-    modified: int
+    modified: int  # Only compared, by `check_unchanged`.
 
     @classmethod
     def at(cls, path: Path, base: Path) -> File:

@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from notebookflow.archive.archive import Archive
 from notebookflow.archive.merging import ROW
 from notebookflow.archive.sharded import latest_archive, shard_folder
-from notebookflow.archive.storage import layout
-from notebookflow.archive.storage.history import History
-from notebookflow.archive.storage.journal import Cursor
+from notebookflow.archive.storage.journal import Cursor, payload
 from notebookflow.cluster.delivery import MergedFeed, Withheld, delivery_flow
-from notebookflow.cluster.exchange import STOP_POLL_SECONDS, Exchange
+from notebookflow.cluster.exchange import STOP_POLL_SECONDS, Exchange, lane_batches
 from notebookflow.cluster.partition import key_hashes, shards_of
 from notebookflow.cluster.plan import Plan, refusal
+from notebookflow.cluster.rechecking import recheck
 from notebookflow.cluster.shard_feed import Dealt, ShardFeed
-from notebookflow.engine.batches import OWN, Inputs
+from notebookflow.engine.batches import Inputs
 from notebookflow.engine.flow import Flow
 from notebookflow.engine.guarding import guards_reading
-from notebookflow.engine.inputs.feeding import End, Fault, Feeder
-from notebookflow.engine.observers import Quiet
-from notebookflow.engine.recovery import comparing, continuing
+from notebookflow.engine.recovery.comparing import first_mismatch
 from notebookflow.engine.recovery.upgrading import as_today
 from notebookflow.engine.run import Run
 from notebookflow.errors import FlowError, HandlerError
-from notebookflow.events.validation import Validator, validator_for
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key
 from notebookflow.graph.stages import Sink, Source, Stage
 from notebookflow.graph.topology import Topology
+
+COMPARED_ROWS = 4096
 
 
 class Shard(NamedTuple):
@@ -69,12 +66,7 @@ class ShardFlow:
                 run.runner.machine.inspect = partial(self._check_keys, shard)
                 for deliverer in run.runner.sinks.batched:
                     deliverer.middleware = ()  # It is for the delivery.
-                try:
-                    _finish(run, shard.exchange)
-                except HandlerError as error:
-                    if error.origin is not None:
-                        error.add_note(f"The origin is as shard {shard.number} numbers its own inputs.")
-                    raise
+                _finish(run, shard.exchange, partial(_whole_origin, shard, run.runner.topology.finite_sources))
 
     def deliver(self, job: tuple[Exchange, str]) -> None:
         """Write the rows that the shards have journaled for one destination."""
@@ -83,23 +75,23 @@ class ShardFlow:
         if run := _continued(delivery_flow(whole, exchange.run, sink, feed)):
             with run:
                 feed.start = run.archive.events
-                _finish(run, exchange)
+                _finish(run, exchange, feed.origin_of)  # In a delivery, a row's origin is its seq.
 
     def check(self, shard: Shard) -> None:
-        """Refuse input that is not what the shard has recorded, changing nothing."""
-        flow = self._flow(shard)
-        earlier = latest_archive(flow.journals)
-        assert earlier is not None
-        topology, history = flow.topology, earlier.history()
-        continuing.check_same_shape(topology, history, flow.describe())
-        history, recorded = as_today(topology, history), history
-        if history is not recorded and earlier.status == "completed":
-            raise comparing.refusal(f"a model has changed, and shard {shard.number} completed with the earlier one")
-        for name, source in topology.sources.items():
-            if isinstance(source.feed, ShardFeed):
-                validator = validator_for(topology.classes[name][0])
-                _check_events(name, source.feed, validator, history)
-                _check_places(name, source.feed, validator, history)
+        recheck(self._flow(shard), _archive_of(shard.exchange, shard.number))
+
+    def compare(self, shard: Shard) -> None:
+        """The archive shows the first shard's catalogs, so this one must have joined to the same rows."""
+        topology = self._with(self.stages).topology
+        histories = [as_today(topology, _archive_of(shard.exchange, it).history()) for it in (0, shard.number)]
+        for name in self.plan.shared:
+            codec, journals = topology.codecs[name], [history.journal(name) for history in histories]
+            cursors = list(map(Cursor, journals))
+            for seq in range(0, max(journal.rows for journal in journals), COMPARED_ROWS):
+                first, own = (payload(codec, cursor.read(COMPARED_ROWS)) for cursor in cursors)
+                if found := first_mismatch(first, own, seq):
+                    reason = f"every shard runs {name!r}, and shard {shard.number} did not get the rows of shard 0"
+                    raise refusal(self.key, f"{reason}: {found}. Write that catalog to a file first")
 
     def _flow(self, shard: Shard) -> Flow:
         stages = dict(self.stages)
@@ -128,6 +120,34 @@ class ShardFlow:
                 raise refusal(self.key, f"{reason}, so a stage before it changes the key. Run it without cluster=")
 
 
+def _archive_of(exchange: Exchange, shard: int) -> Archive:
+    archive = latest_archive(shard_folder(exchange.run, shard))
+    assert archive is not None
+    return archive
+
+
+def _whole_origin(shard: Shard, sources: list[str], own: int) -> int:
+    """The number that one process would have given an input. The journals cannot say, if it was never committed."""
+    first = 0
+    for source in sources:
+        for receipt in shard.inputs[source].receipts if source in shard.inputs else ():
+            for batch in lane_batches(shard.exchange, receipt, shard.number):
+                if own < len(batch):
+                    return first + int(batch[ROW][own].as_py())
+                own -= len(batch)
+            first += receipt.rows
+        if not own:  # The source's end.
+            break
+        own, first = own - 1, first + 1
+    return first
+
+
+def _renumber(error: FlowError, own: int, origin: int) -> None:
+    error.args = (re.sub(rf"(?<=origin ){own}(?=\)?: )", str(origin), str(error), count=1),)
+    if isinstance(error, HandlerError):
+        error.origin = origin
+
+
 def _continued(flow: Flow) -> Run | None:
     """The flow's run, started or resumed, unless it has completed."""
     if (earlier := latest_archive(flow.journals)) is None:
@@ -135,8 +155,8 @@ def _continued(flow: Flow) -> Run | None:
     return None if earlier.status == "completed" else flow.resume(earlier)
 
 
-def _finish(run: Run, exchange: Exchange) -> None:
-    """Run to the end, unless the client asks for a stop."""
+def _finish(run: Run, exchange: Exchange, whole_origin: Callable[[int], int]) -> None:
+    """Run to the end, unless the client asks for a stop. An error names its origin as the whole run numbers it."""
     done = threading.Event()
 
     def watch() -> None:
@@ -146,34 +166,12 @@ def _finish(run: Run, exchange: Exchange) -> None:
 
     threading.Thread(target=watch, name="notebookflow-shard", daemon=True).start()
     try:
-        with run.observed(Quiet()):
-            run.finish()
+        run.drain(wait_for_feeds=False, shows_progress=False)
+    except FlowError as error:
+        if (own := run.archive.manifest.get("failure", {}).get("origin", -1)) >= 0:
+            _renumber(error, own, whole_origin(own))
+        raise
     finally:
         done.set()
     if run.status != "completed":
         raise FlowError("The run was stopped.")
-
-
-def _check_events(name: str, feed: ShardFeed, validator: Validator, history: History) -> None:
-    journal, rejected = history.journal(name), history.counts[layout.count_key(name, OWN, "failed")]
-    with closing(Feeder(name, feed, validator, history.manifest["identity"])) as feeder:
-        feeder.reposition(journal, journal.rows, history, rejected, 0)
-        while name in history.ended and not isinstance(item := feeder.take(1), End):
-            if isinstance(item, Fault):
-                raise comparing.refusal(f"{name!r} cannot be read again: {item.failure.error}")
-            if len(item.events):
-                raise comparing.refusal(f"{name!r} has gained rows since shard {feed.shard} read it to its end")
-
-
-def _check_places(name: str, feed: ShardFeed, validator: Validator, history: History) -> None:
-    """A shard's own rows may be the same though another's have come or gone between them."""
-    recorded = Cursor(history.journal(name))
-    for chunk in feed.chunks(validator.codec):
-        if batches := recorded.read(len(chunk.envelope.get(ROW, ()))):
-            before = np.concatenate([batch[ROW].to_numpy() for batch in batches])
-            now = chunk.envelope[ROW].to_numpy()[: len(before)]
-            if (moved := before != now).any():
-                where = f"seq {before[moved][0]} is now seq {now[moved][0]}"
-                raise comparing.refusal(f"the input of {name!r} has changed: {where}")
-        if recorded.peek() is None:
-            return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,10 @@ from notebookflow.cluster.shard import Shard, ShardFlow
 from notebookflow.cluster.shard_feed import Dealt
 from notebookflow.cluster.shipping import Remote
 from notebookflow.engine.batches import OWN
+from notebookflow.engine.failures import event_text
 from notebookflow.engine.flow import Flow
-from notebookflow.engine.recovery import comparing
-from notebookflow.errors import FlowError, InvalidInput, ResumeError, WiringError
+from notebookflow.engine.observers import Progress
+from notebookflow.errors import ArchiveError, FlowError, HandlerError, InvalidInput, ResumeError, WiringError
 from notebookflow.graph.feeds import Feed
 from notebookflow.graph.keys import Key, KeyLike
 from notebookflow.graph.options import positive
@@ -71,26 +72,43 @@ class ShardedRun:
             started = self.archive.shards
             counts = started[0].history().counts if 0 in started else Counter()
             inputs = {
-                name: self._read(feed, reader, exchange, counts[layout.count_key(name, OWN, "failed")])
-                for name, (feed, reader) in self._readers.items()
+                name: self._read(name, exchange, counts[layout.count_key(name, OWN, "failed")])
+                for name in self._readers
             }
             shards = [Shard(exchange, number, inputs) for number in range(count)]
             self._shards.all("check", [shards[number] for number in started])  # A refusal comes before any goes on.
             manifest["stages"] = self._stages
-            self._shards.all("run", shards)
+            self._run(shards, sum(receipt.rows for dealt in inputs.values() for receipt in dealt.receipts))
+            self._shards.all("compare", shards[1:] if self.plan.shared else [])
             self._shards.all("deliver", [(exchange, sink) for sink in self.plan.destinations])
         return self.archive
 
-    def _read(self, feed: Feed, reader: Remote, exchange: Exchange, recorded: int) -> Dealt:
+    def _read(self, source: str, exchange: Exchange, recorded: int) -> Dealt:
         """Have a source read into the exchange, as far as a run in one process would read it."""
+        feed, reader = self._readers[source]
         parts = split(feed, exchange.shards * PARTS_PER_SHARD, partial(reader.all, "cuts"))
-        receipts = []
-        with closing(reader.each("read", [Job(exchange, part, recorded) for part in parts])) as results:
+        jobs, receipts, rows = [Job(exchange, part, recorded) for part in parts], [], 0
+        with (
+            closing(Progress(f"Reading {source}", None, 0)) as progress,
+            closing(reader.each("read", jobs, lambda: progress.reach(rows))) as results,
+        ):
             for receipt in results:
+                if isinstance(receipt, FlowError):
+                    raise receipt
                 receipts.append(receipt)
+                progress.reach(rows := rows + receipt.rows)
                 if receipt.is_last:
                     break
         return Dealt(receipts, recorded)
+
+    def _run(self, shards: list[Shard], events: int) -> None:
+        def count() -> None:
+            if progress.is_seen:
+                with suppress(ArchiveError, OSError):  # Watching a run must not be able to harm it.
+                    progress.reach(self.archive.events)
+
+        with closing(Progress(self.flow.name, events, 0)) as progress:
+            self._shards.all("run", shards, count)
 
 
 def run(flow: Flow, topology: Topology, manifest: Manifest, cluster: Any, by: KeyLike | None, count: Any) -> Archive:
@@ -112,9 +130,9 @@ def run(flow: Flow, topology: Topology, manifest: Manifest, cluster: Any, by: Ke
 def resume(flow: Flow, topology: Topology, archive: ShardedArchive, cluster: Any, by: KeyLike | None) -> ShardedRun:
     manifest = archive.manifest
     if "replay" in manifest or manifest["status"] == "completed":
-        raise comparing.refusal("the archive is a replay" if "replay" in manifest else "the run completed")
+        raise _refusal("the archive is a replay" if "replay" in manifest else "the run completed")
     if manifest["flow"] != flow.name:
-        raise comparing.refusal(f"the archive is of the flow {manifest['flow']!r}, not {flow.name!r}")
+        raise _refusal(f"the archive is of the flow {manifest['flow']!r}, not {flow.name!r}")
     shards = manifest["shards"]
     by = by or shards["fields"]
     if not by or str(key := Key(by)) != shards["key"]:
@@ -156,6 +174,21 @@ def _create(flow: Flow, manifest: Manifest) -> ShardedArchive:
     return ShardedArchive(folder)
 
 
+def _refusal(cause: str) -> ResumeError:
+    """A local run's would point to `fork`, which takes no sharded archive."""
+    return ResumeError(f"Cannot resume: {cause}. A resume never rewrites history; flow.run() starts a new run.", cause)
+
+
+def _stopped_by(archive: ShardedArchive, error: FlowError) -> Manifest:
+    """The `failure` for the whole run's manifest: that of the shard or delivery that raised `error`, else the first."""
+    failures = [manifest["failure"] for run in archive.runs() if "failure" in (manifest := run.manifest)]
+    if isinstance(error, HandlerError) and error.origin is not None:
+        for failure in failures:
+            if (failure["stage"], failure["event"]) == (error.stage, event_text(error.event)):
+                return {"failure": failure | {"origin": error.origin}}
+    return {"failure": failures[0] | {"origin": -1}} if failures else {}
+
+
 @contextmanager
 def _writing(folder: Path) -> Iterator[Manifest]:
     """Hold the run's lock, and say in its manifest how it ended."""
@@ -169,8 +202,10 @@ def _writing(folder: Path) -> Iterator[Manifest]:
         except KeyboardInterrupt:
             status = "cancelled"
             raise
-        except FlowError:
-            manifest |= ShardedArchive(folder).stopped_by()
+        except FlowError as error:
+            manifest |= _stopped_by(ShardedArchive(folder), error)
+            if isinstance(error, ResumeError) and error.difference:
+                raise _refusal(error.difference) from error.__cause__
             raise
         finally:
             write_manifest(folder, manifest | {"status": status, "ended": now()})

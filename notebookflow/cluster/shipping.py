@@ -7,18 +7,21 @@ import copy
 import dataclasses
 import io
 import linecache
+import math
 import pickle
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, get_type_hints
 
 from notebookflow import secrecy
+from notebookflow.cluster.mishaps import Mishap
 from notebookflow.engine.operators.errands import CodePacker
-from notebookflow.errors import FlowError, WiringError
+from notebookflow.errors import FlowError, HandlerError, WiringError
 from notebookflow.graph.handlers import Handler
 from notebookflow.graph.stages import Transform
 from notebookflow.graph.topology import Topology
 
+WAIT_SECONDS = 0.5
 _FRESH = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition, threading.local)}
 
 
@@ -74,32 +77,64 @@ def _call(packed: bytes, method: str, job: Any) -> Any:
     for secret in secrets:
         secrecy.remember(secret)
     linecache.cache.update(cells)
-    return getattr(pickle.loads(cargo), method)(job)
+    try:
+        return getattr(pickle.loads(cargo), method)(job)
+    except FlowError as error:
+        return Mishap.of(error)
 
 
 class Remote:
     """An object whose methods are called on a cluster's workers or, without a cluster, here."""
 
     def __init__(self, cargo: Any, cluster: Any, flow: str, topology: Topology) -> None:
-        self._cargo, self._cluster = cargo, cluster
+        self._cargo, self._cluster, self._topology = cargo, cluster, topology
         self._packed = b"" if cluster is None else pack(cargo, flow, topology)
 
-    def each(self, method: str, jobs: Iterable[Any]) -> Generator[Any, None, None]:
-        """The results in order. The first failure is raised once the other jobs are done. Closing cancels them."""
+    def each(
+        self, method: str, jobs: Iterable[Any], waiting: Callable[[], object] = bool
+    ) -> Generator[Any, None, None]:
+        """The results in order, and for a job that failed its error. Closing cancels the rest.
+
+        `waiting` is called now and then.
+        """
         if self._cluster is None:
-            yield from map(getattr(self._cargo, method), jobs)
+            for job in jobs:
+                try:
+                    yield getattr(self._cargo, method)(job)
+                except FlowError as error:
+                    yield error
+                waiting()
             return
         futures = [self._cluster.submit(_call, self._packed, method, job, pure=False) for job in jobs]
         try:
             for future in futures:
-                if error := future.exception():
-                    for other in futures:
-                        other.exception()
-                    # The user's own frames are in its cause. These are only a worker's and the engine's.
-                    raise error.with_traceback(None) if isinstance(error, FlowError) else error
-                yield future.result()
+                yield self._outcome(future, waiting)
         finally:
             self._cluster.cancel(futures)  # While they are held, Dask would run a dead worker's finished ones again.
 
-    def all(self, method: str, jobs: Iterable[Any]) -> list[Any]:
-        return list(self.each(method, jobs))
+    def _outcome(self, future: Any, waiting: Callable[[], object]) -> Any:
+        while not future.done():
+            with contextlib.suppress(TimeoutError):
+                future.exception(WAIT_SECONDS)
+            waiting()
+        try:
+            result = future.result()
+        except Exception as cause:  # Such as a task that has killed every worker it was given to.
+            error = FlowError(
+                secrecy.scrub(f"The cluster failed: {type(cause).__name__}: {cause}\nflow.resume() tries again.")
+            )
+            error.__cause__ = cause
+            return error
+        return result.error(self._topology) if isinstance(result, Mishap) else result
+
+    def all(self, method: str, jobs: Iterable[Any], waiting: Callable[[], object] = bool) -> list[Any]:
+        """Every job is done, and then the failure that one process would have met first is raised."""
+        results = list(self.each(method, jobs, waiting))
+        if errors := [each for each in results if isinstance(each, FlowError)]:
+            raise min(errors, key=_origin_of)
+        return results
+
+
+def _origin_of(error: FlowError) -> float:
+    """A shard that met an invalid row got through all that came before it, so any handler's failure is earlier."""
+    return error.origin if isinstance(error, HandlerError) and error.origin is not None else math.inf

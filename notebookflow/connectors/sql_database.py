@@ -23,7 +23,6 @@ class DatabaseFailed(FlowError):
 
 class Database:
     def __init__(self, con: Any) -> None:
-        self._con = con
         self._is_own = not isinstance(con, sa.Engine)
         self._engine: sa.Engine = _engine_for(con) if self._is_own else con
         url, self.dialect = self._engine.url, self._engine.dialect.name
@@ -31,19 +30,20 @@ class Database:
             remember(secret)
         if self.dialect == "sqlite" and isinstance(self._engine.pool, sa.SingletonThreadPool):
             raise WiringError("Each thread of a run would get its own in-memory SQLite database. Use a file.")
+        is_file = self.dialect == "sqlite" and url.database not in (None, "", ":memory:") and "uri" not in url.query
+        self._file = Path(url.database or "").absolute() if is_file else None  # As the engine has fixed it.
         self.label = f"{self.dialect} database {Path(url.database or '').name!r}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker of a sharded run makes its own connections."""
+        """A worker of a sharded run makes its own connections, and has its own working directory."""
         if not self._is_own:
             raise TypeError("an SQLAlchemy Engine cannot leave its process")
-        return Database, (self._con,)
+        url = self._engine.url
+        return Database, (url.set(database=str(self._file)) if self._file else url,)
 
     def missing_file(self) -> str | None:
         """SQLite would create it, only to find nothing in it."""
-        url = self._engine.url
-        is_file = self.dialect == "sqlite" and url.database not in (None, "", ":memory:") and "uri" not in url.query
-        return url.database if is_file and self._is_own and not Path(url.database or "").exists() else None
+        return self._engine.url.database if self._file and self._is_own and not self._file.exists() else None
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:

@@ -58,13 +58,21 @@ class Progress(Observer):
         self._bar: Any = None
 
     def on_step(self, step: Step) -> None:
-        self._done += step.events
+        self.reach(self._done + step.events)
+
+    def reach(self, done: int) -> None:
+        self._done = done
         if self._bar is not None:
-            self._bar.update(step.events)
+            self._bar.update(done - self._bar.n)
         elif time.monotonic() > self._due:
             from tqdm.auto import tqdm
 
             self._bar = tqdm(initial=self._done, disable=None, **self._settings)
+
+    @property
+    def is_seen(self) -> bool:
+        """False once it is known to be silent, so that a count that is costly can be spared."""
+        return self._due < math.inf and not (self._bar is not None and self._bar.disable)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -235,7 +235,7 @@ class Run:
         """End the input and drain it. The run is then `completed`."""
         return self.drain(wait_for_feeds=False)
 
-    def drain(self, wait_for_feeds: bool) -> Archive:
+    def drain(self, wait_for_feeds: bool, shows_progress: bool = True) -> Archive:
         """As `finish`; with `wait_for_feeds`, live feeds are first read until they end by themselves."""
         runner = self.runner
         self._hold()
@@ -244,7 +244,7 @@ class Run:
         taken = Counter({name: runner.emitted[name] for name in runner.topology.sources})
         progress = Progress(self.flow.name, runner.schedule.size(taken), runner.events)
         try:
-            with self.observed(progress):
+            with self.observed(progress if shows_progress else Observer()):
                 while wait_for_feeds and runner.is_open and runner.schedule.has_open_feeds:
                     if self._advance(ALL, by_clock=True) is None:
                         runner.wait_for_followers()

@@ -15,6 +15,8 @@ import pytest
 from pydantic import BaseModel, Field, create_model, field_validator
 
 import notebookflow as nf
+from notebookflow.cli.job import Job
+from notebookflow.cli.settings import Settings
 from notebookflow.cluster.partition import key_hashes
 from notebookflow.events.codec import codec_for
 from notebookflow.graph.keys import Key
@@ -36,7 +38,7 @@ class Shop(BaseModel):
 
 SALES = [{"account": f"a{n % 11}", "shop": n % 4, "cents": n} for n in range(200)]
 SHOPS = [{"shop": n, "city": f"c{n}"} for n in (0, 1, 2, 2)]
-STAGES = ("sales", "shops", "checked", "placed", "running")
+STAGES = ("sales", "shops", "checked", "placed", "running", "totals")
 
 
 def bank(folder, feed=SALES, check=lambda sale: sale, **options):
@@ -104,10 +106,11 @@ def test_it_reads_as_the_local_run_does(dask_client, tmp_path):
 
 @pytest.mark.parametrize("on_cluster", [True, False])
 def test_a_failed_run_resumes(dask_client, tmp_path, on_cluster):
-    with pytest.raises(nf.HandlerError, match="division by zero"):
+    with pytest.raises(nf.HandlerError, match=r"\(origin 95\): ZeroDivisionError") as raised:
         bank(tmp_path, check=lambda sale: 1 / (sale.cents - 90) and sale).run(dask_client, "account")
+    assert (raised.value.origin, raised.value.event) == (95, Sale(**SALES[90]))
     failed = nf.Archive(nf.runs(tmp_path).path[0])
-    assert (failed.status, failed.errors().fatal.tolist()) == ("failed", [True])
+    assert (failed.status, failed.errors()[["origin", "fatal"]].to_numpy().tolist()) == ("failed", [[95, True]])
     assert "Stopped by ZeroDivisionError in 'checked'" in repr(failed)
     cluster = dask_client if on_cluster else None
     with pytest.raises(nf.ResumeError, match="gained rows"):
@@ -131,6 +134,88 @@ def test_a_model_cannot_change_once_a_shard_has_completed(dask_client, tmp_path)
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
     with pytest.raises(nf.ResumeError, match="a model has changed"):
         flow(create_model("Order", __base__=Sale, note=(str, ""))).resume(on_error="record").finish()
+
+
+@pytest.mark.parametrize("bad", [(40, 41, 42, 43), (43, 44, 45, 46)])
+def test_the_earliest_failure_is_raised_and_generated_fields_do_not_bar_a_resume(dask_client, tmp_path, bad):
+    class Ticketed(Sale):  # Its namespace has the client, which cannot be pickled.
+        ticket: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+        @field_validator("cents")
+        @classmethod
+        def doubled(cls, cents):
+            return cents * 2
+
+    def flow(bad):
+        @nf.transform
+        def checked(sale: Ticketed) -> Ticketed:
+            return 1 / (sale.cents // 2 not in bad) and sale
+
+        return nf.Flow("f", nf.source("sales", Ticketed, SALES) >> checked, journals=tmp_path)
+
+    with pytest.raises(nf.HandlerError) as raised:
+        flow(bad).run(dask_client, "account")
+    assert (raised.value.origin, type(raised.value.event), raised.value.event.cents) == (bad[0], Ticketed, 2 * bad[0])
+    done = flow(()).resume(cluster=dask_client).finish()
+    assert done.frame("checked").cents.tolist() == list(range(0, 400, 2))
+    assert done.frame("checked").ticket.tolist() == done.frame("sales").ticket.tolist()
+
+
+def test_totals_are_never_of_two_versions_of_a_fold(dask_client, tmp_path):
+    def flow(rate, bad):
+        @nf.stateful(key="account", initial_from=lambda sale: Payment(sale.account, 0))
+        def balance(state: Payment, sale: Sale) -> None:
+            state.cents += sale.cents * rate // (sale.cents != bad)
+
+        return nf.Flow("f", nf.source("sales", Sale, SALES) >> balance, journals=tmp_path)
+
+    with pytest.raises(nf.HandlerError):
+        flow(1, 90).run(dask_client, "account")
+    with pytest.raises(nf.ResumeError, match=r"'balance' no longer emits .* flow\.run\(\) starts a new run"):
+        flow(2, None).resume(cluster=dask_client).finish()
+    assert Job(flow(1, None), None, Settings(resume_from="latest")).do() == 0
+    assert nf.Archive(nf.runs(tmp_path).path[0]).frame("balance").cents.sum() == sum(range(200))
+
+
+def test_rows_of_the_end_of_input_are_in_the_order_of_a_local_run(dask_client, tmp_path):
+    @nf.stateful(
+        key="account", initial_from=lambda sale: Payment(sale.account, 0), emit=lambda state, sale: not sale.cents % 7
+    )
+    def counted(state: Payment, sale: Sale) -> None:
+        state.cents += 1
+
+    sales = [nf.source("few", Sale, SALES[8:11]), nf.source("sales", Sale, SALES)]
+    by_shop = nf.aggregate("by_shop", Sale, key=["account", "shop"], total=("cents", "sum"))
+    later = [
+        nf.aggregate(name, by_shop.emits, key="account", emit=emit, total=("total", "sum"))
+        for name, emit in (("each", nf.always), ("final", nf.on_eof))
+    ]
+    flow = nf.Flow("f", sales >> by_shop >> later, sales >> counted, journals=tmp_path)
+    sharded, local = flow.run(dask_client, "account", shards=3), flow.run()
+    for stage in ("counted", "by_shop", "each", "final"):
+        pd.testing.assert_frame_equal(sharded.frame(stage), local.frame(stage))
+
+
+def test_a_catalog_that_differs_between_shards_fails_the_run(dask_client, tmp_path):
+    @nf.transform
+    def named(shop: Shop) -> Shop:
+        return Shop(shop=shop.shop, city=str(nf.uuid()))
+
+    placed = nf.merge("placed", Sale, catalog=named, on="shop")
+    paths = nf.source("shops", Shop, SHOPS) >> named, nf.source("sales", Sale, SALES) >> placed
+    with pytest.raises(nf.WiringError, match="every shard runs 'named', and shard 1 did not get the rows of shard 0"):
+        nf.Flow("f", *paths, journals=tmp_path).run(dask_client, "account")
+
+
+def test_a_console_prints_where_its_shard_runs(dask_client, tmp_path, capsys):
+    def flow(rows):
+        shown = nf.console("shown", Sale, lambda sale: sale.cents)
+        return nf.Flow("f", nf.source("sales", Sale, rows) >> shown, journals=tmp_path)
+
+    with pytest.raises(nf.InvalidInput):
+        flow([{}]).run(dask_client, "account")
+    flow(SALES[:3]).resume().finish()
+    assert sorted(capsys.readouterr().out.split()) == ["0", "1", "2"]
 
 
 def test_a_changed_key_fails_the_run(dask_client, tmp_path):
@@ -160,7 +245,7 @@ def noting(log):
 def test_each_row_is_validated_once_and_on_a_worker(dask_client, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)  # The workers stay where they are.
     pd.DataFrame(SALES).to_json("s.jsonl", orient="records", lines=True)
-    pd.DataFrame(SALES).to_sql("sales", url := f"sqlite:///{tmp_path}/s.db")
+    pd.DataFrame(SALES).to_sql("sales", url := "sqlite:///s.db")
     feeds = {"jsonl": nf.read_jsonl("s.jsonl"), "generator": lambda: (sale for sale in SALES)}
     feed, model = feeds.get(kind) or nf.read_sql("sales", url, cursor="cents"), noting(log := tmp_path / "log")
     archive = nf.Flow("f", nf.source("sales", model, feed), journals=tmp_path).run(dask_client, "ticket", shards=3)
@@ -253,6 +338,8 @@ def test_equal_keys_hash_alike_in_every_process():
     events = codec_for(Row).encode([Row(12, 12.0, Decimal("12.00"))])
     keys = ["whole", "real", "exact", lambda row: row.whole]
     assert {int(key_hashes(Key(key), events)[0]) for key in keys} == {0x06B9DF6F * 0x9E3779B97F4A7C15 % 2**64}
+    sets = [lambda row: frozenset([0, 8, dt.time(9)]), lambda row: frozenset([dt.time(9), 8, 0])]
+    assert len({int(key_hashes(Key(key), events)[0]) for key in sets}) == 1
 
 
 def test_a_killed_workers_part_or_shard_goes_on_elsewhere(dask_client, tmp_path):

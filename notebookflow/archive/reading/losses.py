@@ -11,6 +11,7 @@ import numpy as np
 from notebookflow.archive.reading.reader import StageReader
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.layout import DROPPED, ERRORS, NONE, OWN, REASONS, REPEATS, side
+from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.events import tagged
 
 
@@ -88,9 +89,12 @@ def drops(history: History, stage: str | None) -> list[Drop]:
 def failures(history: History) -> list[Failure]:
     """Stage by stage, and then the failure that stopped the run."""
     found = _recorded(history, dict.fromkeys(history.manifest["stages"], 0))
-    if last := history.manifest.get("failure"):
-        found.append(_failure(last["stage"], None, None, last["origin"], last)._replace(fatal=True))
-    return found
+    return [*found, last] if (last := fatal_failure(history.manifest)) else found
+
+
+def fatal_failure(manifest: Manifest) -> Failure | None:
+    last = manifest.get("failure")
+    return _failure(last["stage"], None, None, last["origin"], last)._replace(fatal=True) if last else None
 
 
 def latest_failure(history: History, stage: str) -> Failure | None:

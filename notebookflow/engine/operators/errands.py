@@ -102,7 +102,10 @@ class CodePacker(cloudpickle.Pickler):  # type: ignore[misc]
             if len(entry) > 1 and entry[1] is None:
                 self.cells[value.co_filename] = entry
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type) and vars(value).get("__pydantic_complete__"):
+            reduced[2][0]["__pydantic_parent_namespace__"] = None  # Every local of the function that defined the model.
+        return reduced
 
 
 class _Packer(CodePacker):

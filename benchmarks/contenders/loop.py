@@ -1,5 +1,6 @@
 """The limit: the handlers alone in a batched loop, with nothing stored."""
 
+from benchmarks import shapes
 from benchmarks import workloads as work
 from benchmarks.harness import Trial
 
@@ -43,4 +44,24 @@ def rollup(trial: Trial, generated: bool = False) -> object:
                     sums[credit.account_id] = work.add_credit(sums.get(credit.account_id, 0), credit)
         for account_id, cents in sums.items():
             deliver(work.total(account_id, cents))
+    return answer
+
+
+def shaped(trial: Trial, name: str) -> object:
+    shape, (deliver, answer) = shapes.SHAPES[name], work.summing_sink()
+    rows, totals = shape.rows(trial.size), dict[str, int]()
+
+    def keep_total(reading: work.Reading) -> work.Reading:
+        total = totals[reading.key] = shapes.add(totals.get(reading.key, 0), reading)
+        return shapes.report(reading.key, total)
+
+    handler = keep_total if shape.keyed else shape.handler()
+    with trial.clock():
+        for batch in work.batches(shape.model, rows):
+            for _ in range(shape.width):
+                events = iter(batch)
+                for _ in range(shape.depth):
+                    events = map(handler, events)
+                for event in events:
+                    deliver(event)
     return answer

@@ -79,6 +79,9 @@ def posted(trial: Trial, events: int) -> None:
     kept = len(run.archive.frame("entries"))
     if not acknowledged <= kept <= acknowledged + CONNECTIONS * events:  # wrk hangs up on its last requests.
         raise Disagreement(f"{acknowledged} events were acknowledged, but the archive has {kept}.")
+    share = acknowledged / kept  # Those too were synced and delivered before the clock stopped.
+    trial.notes |= {"rate": trial.notes["rate"] / share, "cpu": trial.notes["cpu"] * share}
+    trial.seconds *= share
 
 
 def timed(trial: Trial) -> None:

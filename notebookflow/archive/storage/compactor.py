@@ -17,7 +17,7 @@ from notebookflow.archive.storage.packs import packs_of, unpacked
 from notebookflow.errors import ArchiveError
 
 LOOSE_SEGMENTS_MAX = 8  # With fewer than these, and a short log, a lane is not worth the syncs.
-LOOSE_LOG_BYTES_MAX = 1 << 15  # For every four stages, since each adds to every record.
+LOOSE_LOG_BYTES_MAX = 1 << 18  # For every four stages, since each adds to every record.
 SEGMENTS_AT_ONCE_MAX = 16  # Their blocks are all indexed in memory.
 
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 BULK_SEGMENT_BYTES_MIN = 1 << 25
 BULK_RUN_SECONDS_MAX = 10
+# A bulk run syncs sooner, in the background, so that the end of a segment or of the run has little to wait for.
+SYNC_BYTES_PER_JOURNAL = 1 << 20
 SYNC_SECONDS = 0.8  # With the time that a sync takes, every commit is durable within a second.
 
 
@@ -80,6 +82,8 @@ class Writer:
         self._calls = self.lanes[EFFECTS].committed  # As of the last commit.
         self._timer: threading.Timer | None = None
         self._timing = threading.Lock()
+        self._unsynced_bytes = 0
+        self._is_hurried = False  # A sync that bytes called for has yet to end.
         self._closed = False
 
     @classmethod
@@ -157,7 +161,8 @@ class Writer:
             record = record | {"calls": [calls.segment, before.length, calls.length, before.head]}
         size = self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
         self._recorded, self._calls = delivered, calls
-        self.sync_soon()
+        self._unsynced_bytes += size
+        self.sync_soon(hurried=self._unsynced_bytes > SYNC_BYTES_PER_JOURNAL * max(1, len(batches)))
         return size
 
     def note(self, **facts: Any) -> None:
@@ -182,12 +187,17 @@ class Writer:
             write_manifest(self.folder, manifest)
             self.manifest = manifest
 
-    def sync_soon(self) -> None:
+    def sync_soon(self, hurried: bool = False) -> None:
         with self._timing:
-            if self._timer is None and not self._closed:
-                self._timer = threading.Timer(SYNC_SECONDS, self._sync_on_time)
-                self._timer.daemon = True
-                self._timer.start()
+            hurried = hurried and not self._is_hurried
+            if self._closed or (self._timer and not hurried):
+                return
+            if self._timer:
+                self._timer.cancel()
+            self._is_hurried |= hurried
+            self._timer = threading.Timer(0 if hurried else SYNC_SECONDS, self._sync_on_time)
+            self._timer.daemon = True
+            self._timer.start()
 
     def _sync_on_time(self) -> None:
         with contextlib.suppress(OSError):  # The lane remembers, and fails the next commit.
@@ -197,6 +207,7 @@ class Writer:
                     return
                 self._record_deliveries()
             self._sync_lanes()
+        self._is_hurried = False
 
     def _record_deliveries(self) -> None:
         if (delivered := self.cursors.counts()) != self._recorded and any(delivered.values()):
@@ -204,6 +215,7 @@ class Writer:
             self._recorded = delivered
 
     def _sync_lanes(self) -> None:
+        self._unsynced_bytes = 0
         for lane in reversed(self.lanes.values()):
             lane.sync()
 

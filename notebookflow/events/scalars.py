@@ -6,7 +6,7 @@ import datetime as dt
 import reprlib
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum
 from itertools import repeat
@@ -25,6 +25,8 @@ from notebookflow.events.tagged import Classes, Unstorable
 from notebookflow.events.zones import is_foreign, with_standard_zone
 
 _INSTANT = pa.timestamp("us")
+_EPOCH = dt.datetime(1970, 1, 1)
+_UTC_EPOCH = _EPOCH.replace(tzinfo=dt.UTC)
 _SECOND = dt.timedelta(seconds=1)
 _NATIVE = {
     "bool": pa.bool_(),
@@ -206,15 +208,17 @@ class Moment(Column):
         if len(distinct) == 1 and (zones[0] is None or zones[0].utcoffset(None) is not None):
             # One offset for all. Subtracting within a zone is several times quicker than asking each value for it.
             fixed = values[0].utcoffset()
-            epoch = dt.datetime(1970, 1, 1, tzinfo=zones[0]) + (fixed or dt.timedelta())
-            at = to_arrow(list(map(sub, values, repeat(epoch))), pa.duration("us")).view(_INSTANT)
+            epochs: Iterable[dt.datetime] = repeat(_EPOCH.replace(tzinfo=zones[0]) + (fixed or dt.timedelta()))
             offset = pa.repeat(pa.scalar(_seconds(fixed), pa.int32()), len(values))
             zone = pa.repeat(pa.scalar(*labels.values(), TEXT), len(values))
         else:
-            at, offsets = to_arrow(values, _INSTANT), list(map(dt.datetime.utcoffset, values))
+            offsets = list(map(dt.datetime.utcoffset, values))
+            epochs = [_EPOCH if each is None else _UTC_EPOCH for each in offsets]
             seconds = {each: _seconds(each) for each in set(offsets)}
             offset = pa.array(list(map(seconds.__getitem__, offsets)), pa.int32())
             zone = pa.array(list(map(labels.__getitem__, map(id, zones))), TEXT)
+        # Given the datetimes themselves, Arrow would drop their offsets if PYARROW_IGNORE_TIMEZONE is set.
+        at = to_arrow(list(map(sub, values, epochs)), pa.duration("us")).view(_INSTANT)
         fold = booleans(bytes([value.fold for value in values]))
         return pa.Array.from_buffers(self.type, len(values), [None], children=[at, offset, zone, fold])
 

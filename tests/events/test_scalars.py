@@ -194,3 +194,9 @@ def test_a_value_with_an_exact_python_equivalent_becomes_it(annotation, value, w
 )
 def test_pydantic_types_come_back_as_pydantic_made_them(annotation, value):
     assert_same(admitted_values(annotation, [value]), [holder(annotation)(value=value).value])
+
+
+def test_the_setting_that_pyspark_gives_arrow_moves_no_time(monkeypatch):
+    monkeypatch.setenv("PYARROW_IGNORE_TIMEZONE", "1")
+    cls = holder(dt.datetime)
+    assert_survive(*(cls(value=dt.datetime(2026, 7, 1, 12, tzinfo=zone)) for zone in (PARIS, dt.UTC, None)))

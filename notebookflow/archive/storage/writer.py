@@ -162,7 +162,11 @@ class Writer:
         size = self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
         self._recorded, self._calls = delivered, calls
         self._unsynced_bytes += size
-        self.sync_soon(hurried=self._unsynced_bytes > SYNC_BYTES_PER_JOURNAL * max(1, len(batches)))
+        if self._unsynced_bytes > SYNC_BYTES_PER_JOURNAL * max(1, len(batches)) and not self._is_hurried:
+            self._is_hurried = True
+            self._sync_after(0)
+        else:
+            self.sync_soon()
         return size
 
     def note(self, **facts: Any) -> None:
@@ -187,15 +191,16 @@ class Writer:
             write_manifest(self.folder, manifest)
             self.manifest = manifest
 
-    def sync_soon(self, hurried: bool = False) -> None:
+    def sync_soon(self) -> None:
+        self._sync_after(SYNC_SECONDS)
+
+    def _sync_after(self, seconds: float) -> None:
         with self._timing:
-            hurried = hurried and not self._is_hurried
-            if self._closed or (self._timer and not hurried):
+            if self._closed or (self._timer and seconds):  # One that is due is replaced only by one for now.
                 return
             if self._timer:
                 self._timer.cancel()
-            self._is_hurried |= hurried
-            self._timer = threading.Timer(0 if hurried else SYNC_SECONDS, self._sync_on_time)
+            self._timer = threading.Timer(seconds, self._sync_on_time)
             self._timer.daemon = True
             self._timer.start()
 

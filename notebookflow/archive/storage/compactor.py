@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from notebookflow.errors import ArchiveError
 LOOSE_SEGMENTS_MAX = 8  # With fewer than these, and a short log, a lane is not worth the syncs.
 LOOSE_LOG_BYTES_MAX = 1 << 18  # For every four stages, since each adds to every record.
 SEGMENTS_AT_ONCE_MAX = 16  # Their blocks are all indexed in memory.
+BULK_SEGMENT_BYTES_MIN = 1 << 25
+BULK_RUN_SECONDS_MAX = 10
 
 
 class Compactor:
@@ -31,6 +34,13 @@ class Compactor:
         self._due: set[str] = set()
         self._thread: threading.Thread | None = None
         self._stopped = False
+        self._opened = time.monotonic()
+
+    def rolled(self, lane: str, size: int) -> None:
+        """A segment of this many bytes has closed."""
+        # A short bulk run would only be slowed by compression that its close abandons. A later roll takes these too.
+        if size < BULK_SEGMENT_BYTES_MIN or time.monotonic() - self._opened > BULK_RUN_SECONDS_MAX:
+            self.soon(lane)
 
     def soon(self, lane: str) -> None:
         """Compact and compress the lane's closed segments in the background."""

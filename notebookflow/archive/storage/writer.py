@@ -6,7 +6,6 @@ import contextlib
 import datetime as dt
 import shutil
 import threading
-import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -28,8 +27,6 @@ from notebookflow.errors import ResumeError
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-BULK_SEGMENT_BYTES_MIN = 1 << 25
-BULK_RUN_SECONDS_MAX = 10
 # A bulk run syncs sooner, in the background, so that the end of a segment or of the run has little to wait for.
 SYNC_BYTES_PER_JOURNAL = 1 << 20
 SYNC_SECONDS = 0.8  # With the time that a sync takes, every commit is durable within a second.
@@ -70,7 +67,6 @@ class Writer:
         self.manifest = manifest
         self._lock = held
         self._noting = threading.RLock()
-        self._opened = time.monotonic()
         self.compactor = Compactor(folder, lambda: self.manifest, self._switch)
         lanes: dict[str, Lane] = {}
         for name in reversed(LANES):
@@ -178,9 +174,7 @@ class Writer:
     def _rolled(self, lane: str, files: dict[str, int]) -> None:
         with self._noting:
             self.manifest = self.manifest | {"files": self.manifest.get("files", {}) | files}
-        # A short bulk run would only be slowed by compression that its close abandons. A later roll takes these too.
-        if sum(files.values()) < BULK_SEGMENT_BYTES_MIN or time.monotonic() - self._opened > BULK_RUN_SECONDS_MAX:
-            self.compactor.soon(lane)
+        self.compactor.rolled(lane, sum(files.values()))
 
     def _switch(self, lane: str, compaction: Compaction) -> None:
         with self._noting:

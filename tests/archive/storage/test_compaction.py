@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -285,6 +286,20 @@ def test_a_crash_or_a_full_disk_at_any_step_loses_nothing(tmp_path, monkeypatch,
         assert numbers(successor.folder) == list(range(8))
         assert data_files(crashed) == read_manifest(crashed)["files"]
     assert nth > 0
+
+
+def test_large_segments_are_compacted_only_once_the_run_has_lasted(tmp_path, monkeypatch, short_segments):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(compactor, "time", clock)
+    monkeypatch.setattr(compactor, "BULK_SEGMENT_BYTES_MIN", 1)
+    writer = one_by_one(begin(tmp_path, Row), range(7))
+    writer.compactor.wait()
+    assert "packs" not in writer.manifest
+    clock.monotonic = lambda: compactor.BULK_RUN_SECONDS_MAX + 1
+    one_by_one(writer, range(7, 10)).compactor.wait()
+    assert [(pack["first"], pack["last"]) for pack in writer.manifest["packs"]["commits"]] == [(0, 2)]
+    writer.close("completed")
+    assert numbers(writer.folder) == list(range(10))
 
 
 def test_damage_is_never_compacted_into_good_checksums(tmp_path, short_segments):

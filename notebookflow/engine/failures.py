@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from notebookflow.engine.batches import Failure
@@ -21,9 +21,13 @@ _brief = reprlib.Repr()
 _brief.maxother = 300
 
 
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def _users_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while frames and is_ours(frames.tb_frame):
         frames = frames.tb_next
     return frames
 

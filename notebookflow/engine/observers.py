@@ -52,7 +52,7 @@ class Progress(Observer):
     """A bar for a run that takes a while, in a notebook or a terminal. In a pipe or under nbval it is silent."""
 
     def __init__(self, name: str, total: int | None, done: int) -> None:
-        self._settings: dict[str, Any] = {"desc": name, "total": total, "unit": " events", "unit_scale": True}
+        self._settings: dict[str, Any] = {"desc": name, "total": total, "unit": " events"}
         self._done = done
         self._due = math.inf if _is_unwatched() else time.monotonic() + PROGRESS_DELAY_SECONDS
         self._bar: Any = None
@@ -67,7 +67,8 @@ class Progress(Observer):
         elif time.monotonic() > self._due:
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(initial=self._done, disable=None, **self._settings)
+            in_thousands = max(self._done, self._settings["total"] or 0) >= 1000  # Scaled, 90 would show as 90.0.
+            self._bar = tqdm(initial=self._done, disable=None, unit_scale=in_thousands, **self._settings)
 
     @property
     def is_seen(self) -> bool:

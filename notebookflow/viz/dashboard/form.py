@@ -66,7 +66,7 @@ class Field:
             self.input = (w.Text if self._kind else w.Textarea)(placeholder=hint, continuous_update=False)
         self.input.tooltip = info.description
         self.problem = styled(w.HTML(), "nf-problem")
-        label = styled(w.HTML(escape(name)), "nf-label")
+        label = styled(w.HTML(escape(name).replace("_", "_<wbr>")), "nf-label")
         self.widget = styled(row(label, styled(self.input, "nf-input"), self.problem), "nf-field")
 
     def read(self) -> Any:

@@ -39,6 +39,11 @@ class Archive:
     """The journals and manifest of one run."""
 
     def __new__(cls, path: str | os.PathLike[str]) -> Archive:
+        if not isinstance(path, str | os.PathLike):
+            raise BadArgument(
+                f"Give an archive or its folder, such as run.archive or a `path` from nf.runs(flow), "
+                f"in place of this {type(path).__name__}."
+            )
         if cls is Archive and Path(path, SHARDS).is_dir():
             from notebookflow.archive.sharded import ShardedArchive
 

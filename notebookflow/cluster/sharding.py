@@ -42,7 +42,7 @@ class ShardedRun:
 
     def __init__(self, flow: Flow, topology: Topology, cluster: Any, key: Key) -> None:
         if cluster is not None and not hasattr(cluster, "nthreads"):
-            raise WiringError(f"cluster= takes a dask.distributed.Client, not a {type(cluster).__name__}.")
+            raise WiringError(f"cluster= takes a dask.distributed.Client, from the `dask` extra, not {cluster!r:.80}.")
         self.flow, self.plan, self._stages = flow, plan(topology, key), topology.describe()["stages"]
         remote = partial(Remote, cluster=cluster, flow=flow.name, topology=topology)
         self._readers: dict[str, tuple[Feed, Remote]] = {}

@@ -233,8 +233,12 @@ class Flow:
         warn_of_redefined(self.name, topology.stages.values())
         if sketches := [name for name, stage in topology.stages.items() if stage.is_placeholder]:
             log.warning("Flow %r has placeholders, which emit nothing: %s.", self.name, ", ".join(sketches))
-        if topology.definitions.have_changed():
-            topology = wiring.check(Topology(topology.declared, topology.links))
+        if changed := topology.definitions.changed():
+            try:
+                topology = wiring.check(Topology(topology.declared, topology.links))
+            except WiringError as error:
+                since = f"Flow {self.name!r} uses today's {', '.join(changed)}, redefined since the flow was built."
+                raise WiringError(f"{error} {since}") from None
         topology = with_middleware(topology, self.middleware)
         topology.upgrades = self.upgrades
         return topology

@@ -235,7 +235,7 @@ class Run:
         """End the input and drain it. The run is then `completed`."""
         return self.drain(wait_for_feeds=False)
 
-    def drain(self, wait_for_feeds: bool, shows_progress: bool = True) -> Archive:
+    def drain(self, wait_for_feeds: bool = True, shows_progress: bool = True) -> Archive:
         """As `finish`; with `wait_for_feeds`, live feeds are first read until they end by themselves."""
         runner = self.runner
         self._hold()

@@ -37,8 +37,9 @@ class Definitions:
                 return found
         return cls
 
-    def have_changed(self) -> bool:
-        return any(self._look_up(cls) is not found for cls, found in self._found.items())
+    def changed(self) -> list[str]:
+        """The names of the classes that have been defined again since they were looked up."""
+        return sorted({cls.__name__ for cls, found in self._found.items() if self._look_up(cls) is not found})
 
     def check_enums(self, cls: type) -> None:
         """A member of an old enum equals no member of the new one, so a handler's comparisons would all be false."""

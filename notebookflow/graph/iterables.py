@@ -12,7 +12,7 @@ from notebookflow.errors import WiringError
 from notebookflow.events.columnar import COLUMNAR_ROWS_MAX
 from notebookflow.events.records import is_record
 from notebookflow.events.tables import is_dataframe, with_named_index
-from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Inbox, Reader
+from notebookflow.graph.feeds import Chunk, Feed, FeedContext, Inbox, Reader, inbox
 from notebookflow.graph.relay import Relay
 
 if TYPE_CHECKING:
@@ -26,7 +26,14 @@ def as_feed(source: str, feed: Any, live: bool) -> Feed | Inbox | None:
         raise WiringError(f"{source!r} is declared live, but its connector reads to an end. Ask the connector to poll.")
     if feed is None or isinstance(feed, Feed | Inbox):
         return feed
-    if isinstance(feed, str | bytes | os.PathLike | Mapping) or is_record(type(feed)) or isinstance(feed, type):
+    if feed is inbox:
+        raise WiringError(f"{source!r} is fed by the function nf.inbox. Call it: nf.inbox().")
+    if isinstance(feed, str | os.PathLike):
+        raise WiringError(
+            f"{source!r} cannot be fed by a {type(feed).__name__}. Give a list of events or dicts, "
+            "or for a file nf.read_csv(path), nf.read_jsonl(path) or nf.read_parquet(path)."
+        )
+    if isinstance(feed, bytes | Mapping) or is_record(type(feed)) or isinstance(feed, type):
         raise WiringError(f"{source!r} cannot be fed by a {type(feed).__name__}. Give a list of events or dicts.")
     if is_dataframe(feed) and not live:
         return FrameFeed(feed)
@@ -35,7 +42,7 @@ def as_feed(source: str, feed: Any, live: bool) -> Feed | Inbox | None:
     if isinstance(feed, Iterable | AsyncIterable) and not (live and isinstance(feed, Sized)):
         return IterableFeed(feed, live)
     wanted = "a generator function, because it is live" if live else "an iterable, a DataFrame or a generator function"
-    raise WiringError(f"{source!r} cannot be fed by a {type(feed).__name__}. It needs {wanted}.")
+    raise WiringError(f"{source!r} cannot be fed by {feed!r:.80}. It needs {wanted}.")
 
 
 class Chunks(Reader):

@@ -10,7 +10,9 @@ NAME_BYTES_MAX = 72  # Escaped, and with its suffixes, it still fits a file name
 
 
 def check_name(what: str, name: str) -> None:
-    if not isinstance(name, str) or not name.strip(". ") or not name.isprintable() or {"/", "\\"} & set(name):
+    if not isinstance(name, str):
+        raise WiringError(f'{name!r:.80} cannot name a {what}. Give the name first, as text such as "orders".')
+    if not name.strip(". ") or not name.isprintable() or {"/", "\\"} & set(name):
         raise WiringError(f"{name!r} cannot name a {what}: a name is printable text without slashes.")
     if len(name.encode()) > NAME_BYTES_MAX:
         raise WiringError(f"{name!r} cannot name a {what}: the limit is {NAME_BYTES_MAX} bytes.")

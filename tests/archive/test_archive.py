@@ -204,3 +204,16 @@ def test_runs_lists_each_kind_from_any_of_the_folders(tmp_path):
     assert nf.runs(bank(tmp_path / "never")).dtypes.equals(table.dtypes)
     with pytest.raises(nf.ArchiveError, match="is not a folder"):
         nf.runs(tmp_path / "typo")
+
+
+def test_what_is_not_an_archive_is_refused_with_the_way_to_one(tmp_path):
+    flow = bank(tmp_path / "bank", on_error="record")
+    archive = flow.run()
+    with pytest.raises(nf.ArchiveError, match=f"holds a flow's runs.*{archive.path.name}"):
+        nf.Archive(flow.journals)
+    with pytest.raises(nf.ArchiveError, match="no such folder"):
+        nf.Archive(tmp_path / "bnak")
+    with pytest.raises(TypeError, match="in place of this Flow"):
+        archive.diff(flow)
+    with pytest.raises(nf.ArchiveError, match="Give the stage's name"):
+        archive.frame(checked)

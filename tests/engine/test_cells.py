@@ -106,6 +106,24 @@ def test_starting_a_flow_whose_handler_was_redefined_warns(cell):
     assert cell(f"flow.replace(signed).run(){AMOUNTS}") == [105, 205, 205]
 
 
+def test_a_flow_that_a_redefined_class_no_longer_fits_says_so(cell):
+    cell("flow = nf.Flow('kinds', nf.source('entries', Entry, entries) >> nf.latest('last', Entry, key='kind'))")
+    cell("class Entry(BaseModel):\n    cents: int")
+    with pytest.raises(nf.WiringError, match=r"keyed by 'kind'.*today's Entry, redefined since"):
+        cell("flow.start()")
+
+
+@pytest.mark.parametrize("mode", ["Plain", "Context", "Verbose"])
+def test_an_error_shows_the_users_frames_and_ours_only_when_verbose(cell, capsys, mode):
+    cell(f"from notebookflow.viz.formatters import register; register()\n%xmode {mode}")
+    cell("@nf.transform\ndef signed(entry: Entry) -> Entry:\n    return divide_by_nothing(entry)")
+    with pytest.raises(nf.HandlerError):
+        cell("outcome_of_the_run = flow.replace(signed).run()")
+    shown = capsys.readouterr().out
+    assert "divide_by_nothing" in shown and "outcome_of_the_run" in shown and "'signed' failed" in shown
+    assert ("runner.py" in shown) == (mode == "Verbose")
+
+
 def test_a_new_comment_is_no_change_to_a_resume(cell):
     cell("run = flow.start(); run.step(); run.stop();")
     cell(SIGNED.replace("    return", "    # Debits count down.\n\n    return"))

@@ -86,6 +86,9 @@ MISWIRED = {
     "no annotations": (unannotated, "bare"),
     "a secret": (leaking, "password"),
     "a plain function": (lambda: [finite >> numbers], "numbers"),
+    "a file's name as a feed": (lambda: [nf.source("rows", Number, "rows.csv")], "rows nf.read_csv"),
+    "an inbox that is not called": (lambda: [nf.source("rows", Number, nf.inbox)], "rows nf.inbox()"),
+    "no name": (lambda: [nf.source(Number, numbers(1))], "Number name first"),
 }
 
 

@@ -34,8 +34,9 @@ class NotInArchive(ArchiveError, KeyError):
 
 def unknown(owner: str, what: str, name: object, known: Iterable[str]) -> NotInArchive:
     names = ", ".join(map(repr, known))
+    advice = "" if isinstance(name, str) else f" Give the {what}'s name, as text."
     return NotInArchive(
-        f"{owner} has no {what} {name!r}. " + (f"Its {what}s are {names}." if names else "It has none.")
+        f"{owner} has no {what} {name!r}.{advice} " + (f"Its {what}s are {names}." if names else "It has none.")
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from notebookflow.archive.storage import disk
-from notebookflow.archive.storage.layout import MANIFEST, read_bytes
+from notebookflow.archive.storage.layout import MANIFEST, RUNS, read_bytes, run_paths
 from notebookflow.archive.storage.structure import Malformed, check_manifest
 from notebookflow.errors import ArchiveError
 
@@ -41,10 +41,18 @@ def generation_of(manifest: Manifest) -> int:
     return int(manifest.get("resume", {}).get("resume_generation", 0))
 
 
+def _why_not(folder: Path) -> str:
+    if not folder.exists():
+        return "there is no such folder."
+    if runs := run_paths(folder / RUNS):
+        return f"it holds a flow's runs, which nf.runs(folder) lists. The newest is {runs[-1]}"
+    return f"it has no {MANIFEST}. nf.runs(folder) lists a flow's runs."
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
-        raise ArchiveError(f"{folder} is not an archive: it has no {MANIFEST}. nf.runs(folder) lists a flow's runs.")
+        raise ArchiveError(f"{folder} is not an archive: {_why_not(folder)}")
     data = read_bytes(path)
     _check(path, data)
     manifest: Manifest = json.loads(data)  # Each caller gets its own, to change as it likes.

@@ -15,10 +15,10 @@ import pyarrow as pa
 
 from notebookflow.archive.reading.envelope import causes, origins_of
 from notebookflow.archive.reading.fields import Field, stored_field
-from notebookflow.archive.reading.reader import Rows, Selection, StageReader, input_edges, stored_numbers
+from notebookflow.archive.reading.reader import Rows, Selection, StageReader, stored_numbers
 from notebookflow.archive.storage.history import END, History
 from notebookflow.archive.storage.layout import ERRORS, FOLDED, NONE, count_key, side
-from notebookflow.archive.storage.manifest import Manifest
+from notebookflow.archive.storage.manifest import Manifest, input_edges
 from notebookflow.events.codec import Events, Indices
 
 ROW = "_row"  # In a shard's source journal: the event's place in the whole source.
@@ -89,11 +89,11 @@ class Merged:
 
     def counts(self) -> Counter[str]:
         """The counters of all shards. What happens to a catalog happens in each, and counts once."""
-        total = self.histories[0].counts.copy()
+        total, inputs = self.histories[0].counts.copy(), input_edges(self.manifest)
         for history in self.histories[1:]:
             for name, count in history.counts.items():
                 stage, edge, _ = name.split("/")
-                owner = stage if int(edge) < 0 else input_edges(self.manifest, stage)[int(edge)]["from"]
+                owner = stage if int(edge) < 0 else inputs[stage][int(edge)]["from"]
                 total[name] += 0 if owner in self.shared else count
         for sink in self.deliveries:
             for seq in self.passed_over(sink).tolist():
@@ -227,6 +227,9 @@ class MergedReader(StageReader):
         own, order = self.split(seqs)
         arrays = [reader.take(mine).events.array for reader, mine in zip(self.parts, own, strict=True)]
         return Rows(seqs, Events(self.codec, pa.concat_arrays(arrays).take(order)), {})
+
+    def cuts(self, seqs: Indices) -> list[int]:
+        return list(range(self.batch_rows, len(seqs), self.batch_rows))
 
     def _take_each(self, parts: Iterable[Indices]) -> Iterator[Rows]:
         return map(self.take, parts)

@@ -33,7 +33,8 @@ class Comparison:
         self._key = key
         self._rtol = rtol
         self._origins = _replayed_part(before, after)
-        self._shared = [name for name in before.manifest["stages"] if name in after.manifest["stages"]]
+        shared = (name for name in before.manifest["stages"] if name in after.manifest["stages"])
+        self._shared = {name: place for place, name in enumerate(shared)}
         self._earlier_seqs: dict[str, Indices | None] = {}
 
     def differences(self, stage: str | None) -> list[Difference]:
@@ -83,11 +84,11 @@ class Comparison:
             return self._align_source(stage, sides).differences(self._rtol, by_seq=False)
         else:
             pairing = Pairing(sides, self._causes(old, is_after=False), self._causes(new, is_after=True))
-        return pairing.aligned().differences(self._rtol, by_seq=True)
+        return pairing.aligned(self._rtol).differences(self._rtol, by_seq=True)
 
     def _align_source(self, source: str, sides: Sides) -> Pairing:
-        pairing = Pairing(sides, np.zeros(sides.old.count, np.int64), np.zeros(sides.new.count, np.int64)).aligned()
-        olds, news = pairing.pairs()
+        pairing = Pairing(sides, np.zeros(sides.old.count, np.int64), np.zeros(sides.new.count, np.int64))
+        olds, news = pairing.aligned(self._rtol).pairs()
         self._earlier_seqs[source] = earlier = np.full(sides.new.count, NONE)
         earlier[news] = olds
         return pairing
@@ -102,7 +103,7 @@ class Comparison:
                 labels[found.sources == place] = _END
                 rows = np.flatnonzero((found.sources == place) & (found.seqs != NONE))
                 seqs = self._earlier(source, found.seqs[rows]) if is_after else found.seqs[rows]
-                labels[rows] = (seqs - NONE) * len(self._shared) + self._shared.index(source)
+                labels[rows] = (seqs - NONE) * len(self._shared) + self._shared[source]
         return labels
 
     def _earlier(self, source: str, seqs: Indices) -> Indices:

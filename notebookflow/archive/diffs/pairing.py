@@ -22,7 +22,7 @@ class Pairing:
         self._old_groups, self._new_groups = old[self._old_seqs], new[self._new_seqs]
         self._partners = in_place(self._old_groups, self._new_groups)
 
-    def aligned(self) -> Pairing:
+    def aligned(self, rtol: float) -> Pairing:
         """Pair by content where there is a choice, and the rows in order are not the same."""
         olds, news = sizes(self._old_groups, self._new_groups)
         is_open = (olds != news) & (olds > 0) & (news > 0)
@@ -32,8 +32,21 @@ class Pairing:
             sides, left, right = self._sides, is_open[self._old_groups], is_open[self._new_groups]
             before = Marked(self._old_groups[left], sides.old.marks(sides.names, self._old_seqs[left]))
             after = Marked(self._new_groups[right], sides.new.marks(sides.names, self._new_seqs[right]))
+            in_order = self._partners.copy()
             self._partners[left] = np.append(np.flatnonzero(right), NONE)[align(before, after)]
+            moved = np.unique(self._old_groups[self._partners != in_order])
+            self._restore(in_order, moved[olds[moved] == news[moved]], rtol)
         return self
+
+    def _restore(self, in_order: Indices, groups: Indices, rtol: float) -> None:
+        """Put back those of these groups that are the same in order. Marks heed a dict's order, and not `rtol`."""
+        places = self._by_seq(np.isin(self._old_groups, groups))
+        seqs, same = self._old_seqs[places], set(groups.tolist())
+        for difference in self._sides.changed(seqs, self._new_seqs[in_order[places]], rtol):
+            same.discard(self._old_groups[places[seqs.searchsorted(difference.seq or 0)]])
+            if not same:
+                return
+        np.copyto(self._partners, in_order, where=np.isin(self._old_groups, list(same)))
 
     def _by_seq(self, mask: Mask) -> Indices:
         places = np.flatnonzero(mask)
@@ -54,7 +67,7 @@ class Pairing:
     def differences(self, rtol: float, by_seq: bool) -> list[Difference]:
         """In the order of the alignment, or first by seq."""
         removed, added = self.lone()
-        found = self._sides.changed(*self.pairs(), rtol) + self._sides.removed(removed)
+        found = [*self._sides.changed(*self.pairs(), rtol), *self._sides.removed(removed)]
         seqs = np.array([difference.seq for difference in found], np.int64)
         old_places, new_places = (np.argsort(each, kind="stable") for each in (self._old_seqs, self._new_seqs))
         turns = np.concatenate([old_places[seqs], self._next_places(new_places[added]) - 0.5])

@@ -12,7 +12,7 @@ import numpy as np
 
 from notebookflow.archive.diffs.difference import ABSENT, WHOLE_EVENT, Difference
 from notebookflow.archive.diffs.equality import Mask, same_value, stored_apart
-from notebookflow.archive.reading.reader import Rows, StageReader
+from notebookflow.archive.reading.reader import Rows, StageReader, are_consecutive
 from notebookflow.events.codec import Events, Indices
 from notebookflow.events.columns import BIG, TYPE
 from notebookflow.events.schema import shape
@@ -26,8 +26,7 @@ class Side:
     def __init__(self, reader: StageReader, count: int) -> None:
         self.reader, self.count = reader, count
         codec = reader.codec
-        self._has_extra = any(schema.get("extra") for schema in codec.schemas)
-        self.record = None if self._has_extra else codec.only  # If every row has the same fields.
+        self.record = None if reader.has_extra else codec.only  # If every row has the same fields.
         self.implied = {TYPE: next(iter(codec.events))} if codec.only else {}
 
     @property
@@ -43,7 +42,7 @@ class Side:
             yield from self.record.fields if self.count else ()
             return
         for _, events, _ in self.reader.scan(self.seqs):
-            if not self._has_extra:  # The first row of each type speaks for the rest.
+            if not self.reader.has_extra:  # The first row of each type speaks for the rest.
                 types = events.array.field(TYPE).dictionary_encode().indices
                 events = events.take(np.unique(types, return_index=True)[1])
             yield from chain.from_iterable(events.decode())
@@ -62,7 +61,7 @@ class Side:
         marks, order, done = np.empty((len(names), len(seqs)), np.int64), np.argsort(seqs, kind="stable"), 0
         for _, events, _ in self.reader.scan(seqs[order]):
             for column, values in zip(marks, self.columns(events, names), strict=True):
-                column[order[done : done + len(events)]] = np.fromiter(map(hash, map(repr, values)), np.int64)
+                column[order[done : done + len(events)]] = _marks(values)
             done += len(events)
         return list(marks)
 
@@ -89,13 +88,11 @@ class Sides:
         masks = (self._suspects(before.events, after.events)[0] for before, after in self._batches(olds, news))
         return np.concatenate([np.empty(0, np.bool_), *masks])
 
-    def changed(self, olds: Indices, news: Indices, rtol: float) -> list[Difference]:
+    def changed(self, olds: Indices, news: Indices, rtol: float) -> Iterator[Difference]:
         """The fields that differ in these pairs. Those of any one pair are in the order of `names`."""
-        return [
-            Difference(self._stage, seq, name, before, after)
-            for seq, name, before, after in self._reading_apart(olds, news)
-            if not same_value(before, after, rtol)
-        ]
+        for seq, name, before, after in self._reading_apart(olds, news):
+            if not same_value(before, after, rtol):
+                yield Difference(self._stage, seq, name, before, after)
 
     def removed(self, seqs: Indices) -> list[Difference]:
         return [Difference(self._stage, seq, WHOLE_EVENT, event, None) for seq, event in self.old.events(seqs)]
@@ -104,10 +101,15 @@ class Sides:
         return [Difference(self._stage, seq, WHOLE_EVENT, None, event) for seq, event in self.new.events(seqs)]
 
     def _batches(self, olds: Indices, news: Indices) -> Iterator[tuple[Rows, Rows]]:
-        size = min(self.old.reader.batch_rows, self.new.reader.batch_rows)
-        if (news[1:] < news[:-1]).any():
-            size = max(size, len(olds) // PASSES_MAX + 1)
-        return zip(self.old.reader.scan(olds, size), self.new.reader.scan(news, size), strict=True)
+        old, new = self.old.reader, self.new.reader
+        if are_consecutive(olds) and are_consecutive(news):
+            cuts = sorted({*old.cuts(olds), *new.cuts(news)})
+        else:
+            size = min(old.batch_rows, new.batch_rows)
+            if (news[1:] < news[:-1]).any():
+                size = max(size, len(olds) // PASSES_MAX + 1)
+            cuts = list(range(size, len(olds), size))
+        return zip(old.scan(olds, cuts), new.scan(news, cuts), strict=True)
 
     def _reading_apart(self, olds: Indices, news: Indices) -> Iterator[tuple[int, str, Any, Any]]:
         """The seq, name and both values of each field whose `repr` differs."""
@@ -147,6 +149,11 @@ class Sides:
             if record
         )
         return old == new
+
+
+def _marks(values: list[Any]) -> list[int]:
+    """A string's `repr` would be a copy of it. Its hash is inverted so that "1" and 1 differ."""
+    return [~hash(value) if type(value) is str else hash(repr(value)) for value in values]
 
 
 def _has_big(events: Events) -> bool:

@@ -114,6 +114,11 @@ def _inherited(history: History, origins: Indices) -> dict[str, pa.Array]:
     parts = [{name: pa.nulls(len(ends), kind) for name, kind in _AT_SOURCE.items()} | {"_time": pa.array(times, _UTC)}]
     for source in np.unique(found.sources):
         places.append(np.flatnonzero((found.sources == source) & (found.seqs != NONE)))
-        parts.append(_given(StageReader(history, stages[source]).take(found.seqs[places[-1]])))
-    order = np.argsort(np.concatenate(places), kind="stable")
+        seqs, repeats = np.unique(found.seqs[places[-1]], return_inverse=True)
+        if given := list(map(_given, StageReader(history, stages[source]).scan(seqs))):
+            parts.append(_taken(given, repeats))
+    return _taken(parts, np.argsort(np.concatenate(places), kind="stable"))
+
+
+def _taken(parts: list[dict[str, pa.Array]], order: Indices) -> dict[str, pa.Array]:
     return {name: pa.concat_arrays([part[name] for part in parts]).take(order) for name in _AT_SOURCE}

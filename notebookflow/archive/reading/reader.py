@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,13 @@ from notebookflow.archive.reading.guard import BadArgument
 from notebookflow.archive.storage import journal
 from notebookflow.archive.storage.history import EVENTS, History
 from notebookflow.archive.storage.layout import ERRORS, side
-from notebookflow.archive.storage.manifest import Manifest
 from notebookflow.archive.storage.versions import every_version
 from notebookflow.errors import ArchiveError
 from notebookflow.events.codec import Events, Indices
 
 BATCH_ROWS_MIN, BATCH_ROWS_MAX = 1_024, 32_768
 BATCH_BYTES = 16 * 2**20
+JOINED_BYTES_MAX = 2**20
 SAMPLE_ROWS = 16
 
 Selection = slice | Iterable[int] | None
@@ -38,11 +39,6 @@ def unknown(owner: str, what: str, name: object, known: Iterable[str]) -> NotInA
     return NotInArchive(
         f"{owner} has no {what} {name!r}.{advice} " + (f"Its {what}s are {names}." if names else "It has none.")
     )
-
-
-def input_edges(manifest: Manifest, stage: str) -> list[dict[str, Any]]:
-    """The edges into a stage, each at the position that `_edge` gives."""
-    return [edge for edge in manifest["edges"] if edge["to"] == stage]
 
 
 class Rows(NamedTuple):
@@ -66,6 +62,10 @@ def _ascend(seqs: Indices) -> bool:
     return bool((seqs[1:] > seqs[:-1]).all())
 
 
+def are_consecutive(seqs: Indices) -> bool:
+    return len(seqs) > 0 and seqs[-1] - seqs[0] == len(seqs) - 1 and _ascend(seqs)
+
+
 def _alike(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     """A source that was resumed with another kind of feed has envelope columns in some segments only."""
     if all(batch.schema.equals(batches[0].schema) for batch in batches[1:]):
@@ -83,12 +83,17 @@ class StageReader:
         self.name = name
         self.kind: str = stages[name]["kind"]
         self.codec, self.journal = every_version(history, name)
-        self.upstream: list[str] = [edge["from"] for edge in input_edges(history.manifest, name)]
+        self.upstream: list[str] = [edge["from"] for edge in history.input_edges[name]]
 
     @property
     def visible(self) -> int:
         """How many rows a frame shows: of a sink's, only those that were delivered."""
         return self.history.delivered.get(self.name, 0) if self.kind == "sink" else self.journal.rows
+
+    @property
+    def has_extra(self) -> bool:
+        """Whether a row can have fields that no schema declares."""
+        return any(schema.get("extra") for schema in self.codec.schemas)
 
     @cached_property
     def batch_rows(self) -> int:
@@ -163,16 +168,28 @@ class StageReader:
             return self.take(distinct).take(places)
         return self._rows(seqs, list(self.journal.take(seqs)))
 
-    def scan(self, seqs: Indices, size: int | None = None) -> Iterator[Rows]:
-        """These rows, `size` at a time."""
-        size = size or self.batch_rows
-        return self._take_each(seqs[start : start + size] for start in range(0, len(seqs), size))
+    def scan(self, seqs: Indices, cuts: list[int] | None = None) -> Iterator[Rows]:
+        """These rows in batches, split at the places `cuts`. If none are given, the seqs must ascend."""
+        bounds = [0, *(self.cuts(seqs) if cuts is None else cuts), len(seqs)]
+        return self._take_each(seqs[start:stop] for start, stop in pairwise(bounds) if start < stop)
+
+    def cuts(self, seqs: Indices) -> list[int]:
+        """Where to split ascending seqs so that a large block is read as it lies, and small ones are joined."""
+        if len(seqs) < 2:
+            return []
+        starts, rows, size = [], 0, 0
+        for block in self.journal.blocks_between(int(seqs[0]), int(seqs[-1])):
+            if rows >= BATCH_ROWS_MIN or size >= JOINED_BYTES_MAX:
+                starts.append(block.first)
+                rows = size = 0
+            rows, size = rows + block.rows, size + block.length
+        return list(seqs.searchsorted(starts).tolist())
 
     def _take_each(self, parts: Iterable[Indices]) -> Iterator[Rows]:
         """A block that neighbouring parts share is read once."""
         cursor = journal.Cursor(self.journal)
         for seqs in parts:
-            if seqs[-1] - seqs[0] != len(seqs) - 1 or not _ascend(seqs):
+            if not are_consecutive(seqs):
                 yield self.take(seqs)
                 continue
             if cursor.position != seqs[0]:

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from notebookflow.archive.reading.reader import input_edges
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.layout import OWN, REASONS, count_key
-from notebookflow.archive.storage.manifest import Manifest
+from notebookflow.archive.storage.manifest import Manifest, input_edges
 
 
 class EdgeCounts(NamedTuple):
@@ -48,9 +47,9 @@ def _reasons(counts: Mapping[str, int], stage: str, edges: Iterable[int]) -> dic
     return dict(+totals)
 
 
-def _edges_into(manifest: Manifest, counts: Mapping[str, int], stage: str) -> list[EdgeCounts]:
+def _edges_into(stage: str, edges: list[dict[str, Any]], counts: Mapping[str, int]) -> list[EdgeCounts]:
     rows = []
-    for number, edge in enumerate(input_edges(manifest, stage)):
+    for number, edge in enumerate(edges):
         received, processed, failed = (
             counts.get(count_key(stage, number, what), 0) for what in ("received", "processed", "failed")
         )
@@ -63,7 +62,7 @@ def _edges_into(manifest: Manifest, counts: Mapping[str, int], stage: str) -> li
 
 def edge_counts(manifest: Manifest, counts: Mapping[str, int]) -> list[EdgeCounts]:
     """One row for each edge. An event has crossed an edge into a sink once it is committed for delivery."""
-    return [row for stage in manifest["stages"] for row in _edges_into(manifest, counts, stage)]
+    return [row for stage, edges in input_edges(manifest).items() for row in _edges_into(stage, edges, counts)]
 
 
 def stage_counts(
@@ -74,9 +73,9 @@ def stage_counts(
     delivered: Mapping[str, int],
 ) -> list[StageCounts]:
     """One row for each stage, from the length of each journal and how far each source and sink has got."""
-    table = []
+    table, inputs = [], input_edges(manifest)
     for name, stage in manifest["stages"].items():
-        edges = _edges_into(manifest, counts, name)
+        edges = _edges_into(name, inputs[name], counts)
         reasons = _reasons(counts, name, range(OWN, len(edges)))
         failed = counts.get(count_key(name, OWN, "failed"), 0) + sum(edge.failed for edge in edges)
         received, processed = sum(edge.received for edge in edges), sum(edge.processed for edge in edges)

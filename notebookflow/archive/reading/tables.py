@@ -42,8 +42,7 @@ def stage_fields(
     if any(name in ENVELOPE and name not in fields for name in names):
         fields |= reader.derive(envelope_fields, selected)
     if absent := [name for name in names if name not in fields]:
-        has_extra = any(schema.get("extra") for schema in reader.codec.schemas)
-        known = fields_of(reader.select(None).events if has_extra else selected.events)
+        known = fields_of(reader.select(None).events if reader.has_extra else selected.events)
         for name in absent:
             if name not in known:
                 raise unknown(f"Stage {reader.name!r}", "column", name, known)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from notebookflow.archive.storage import commitlog, cursors, effects
 from notebookflow.archive.storage.commitlog import FIRST_HEAD, Entry, Record, damaged
 from notebookflow.archive.storage.journal import Block, Journal, Part, checksum
 from notebookflow.archive.storage.layout import ADMISSIONS, COMMITS, EFFECTS, LANES, journal_file, log_file, read_bytes
-from notebookflow.archive.storage.manifest import Manifest, read_manifest
+from notebookflow.archive.storage.manifest import Manifest, input_edges, read_manifest
 from notebookflow.archive.storage.packs import Pack, Summary, natural, packs_of, parsing, repacked, unpacked
 from notebookflow.errors import ArchiveError
 
@@ -83,6 +83,10 @@ class History:
         self.last_positions: dict[str, Position] = {}
         self._spans: list[Span] | None = None
         self._positions: dict[str, list[Position]] | None = None
+
+    @cached_property
+    def input_edges(self) -> dict[str, list[dict[str, Any]]]:
+        return input_edges(self.manifest)
 
     @property
     def spans(self) -> list[Span]:

@@ -198,6 +198,12 @@ class Journal:
         parts = self.parts
         return parts[max(0, bisect_right(parts, row, key=lambda part: part.first) - 1)].block_at(row)
 
+    def blocks_between(self, first: int, last: int) -> Iterator[Block]:
+        """The blocks that hold these two rows and those between, found without reading any."""
+        while first <= min(last, self.rows - 1):
+            yield (block := self._block_at(first))
+            first = block.first + block.rows
+
     def blocks_of(self, first_origin: int, last_origin: int) -> list[Block]:
         """The blocks that the ticks of these origins may have written, found without reading any."""
         blocks = self.blocks

@@ -36,6 +36,14 @@ def _bytes(manifest: Manifest) -> bytes:
     return f"{{\n{lines}\n}}\n".encode()
 
 
+def input_edges(manifest: Manifest) -> dict[str, list[dict[str, Any]]]:
+    """By stage, the edges into it, each at the position that `_edge` gives."""
+    found: dict[str, list[dict[str, Any]]] = {stage: [] for stage in manifest["stages"]}
+    for edge in manifest["edges"]:
+        found[edge["to"]].append(edge)
+    return found
+
+
 def generation_of(manifest: Manifest) -> int:
     """How many resumes lie behind this run."""
     return int(manifest.get("resume", {}).get("resume_generation", 0))

@@ -13,7 +13,7 @@ import numpy as np
 
 from notebookflow.archive.reading.envelope import origins_of
 from notebookflow.archive.reading.guard import BadArgument
-from notebookflow.archive.reading.reader import Rows, StageReader, input_edges
+from notebookflow.archive.reading.reader import Rows, StageReader
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.layout import NONE, OWN
 from notebookflow.archive.tracing.endings import Ending, Endings
@@ -50,8 +50,11 @@ class Walk:
 
     def _leading_to(self, stage: str) -> set[str]:
         near, far = ("from", "to") if self.forward else ("to", "from")
-        stages = {stage}
-        while more := {edge[near] for edge in self.history.manifest["edges"] if edge[far] in stages} - stages:
+        neighbours = defaultdict(list)
+        for edge in self.history.manifest["edges"]:
+            neighbours[edge[far]].append(edge[near])
+        stages, more = {stage}, {stage}
+        while more := {each for name in more for each in neighbours[name]} - stages:
             stages |= more
         return stages
 
@@ -94,7 +97,7 @@ def trace(history: History, stage: str, seq: int, to: str | None, limit: int | N
         if any(map(walk.wants, reader.upstream)):
             inputs = Links(reader).behind(rows, limit)
             walk.is_partial |= inputs.is_partial
-            for index, edge in enumerate(input_edges(history.manifest, reader.name)):
+            for index, edge in enumerate(history.input_edges[reader.name]):
                 walk.reach(edge, inputs.seqs[inputs.edges == index])
     return walk
 
@@ -103,7 +106,7 @@ def fate(history: History, stage: str, seq: int, to: str | None) -> Walk:
     walk = Walk(history, stage, seq, to, forward=True)
     outputs = defaultdict(list)
     for name in filter(walk.wants, history.manifest["stages"]):
-        for index, edge in enumerate(input_edges(history.manifest, name)):
+        for index, edge in enumerate(history.input_edges[name]):
             outputs[edge["from"]].append((name, index, edge))
     for reader, rows in walk:
         endings, origins = Endings(reader, rows), origins_of(reader, rows)

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from notebookflow.archive.reading.reader import Rows, StageReader, input_edges, stored_numbers
+from notebookflow.archive.reading.reader import Rows, StageReader, stored_numbers
 from notebookflow.archive.storage import journal
 from notebookflow.archive.storage.layout import FOLDED, NONE, side
 from notebookflow.events.codec import Indices
@@ -44,7 +44,7 @@ class Links:
     def __init__(self, reader: StageReader) -> None:
         self._reader = reader
         self._folded = reader.history.journal(side(reader.name, FOLDED))
-        self._edges = input_edges(reader.history.manifest, reader.name)
+        self._edges = reader.history.input_edges[reader.name]
         self._inputs_max = len(self._edges) * max([0, *(reader.history.journal(up).rows for up in reader.upstream)])
 
     def behind(self, rows: Rows, limit: int | None) -> Inputs:

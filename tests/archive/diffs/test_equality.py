@@ -1,5 +1,6 @@
 import datetime as dt
 from decimal import Decimal
+from fractions import Fraction
 from math import nan
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -9,6 +10,7 @@ from pydantic import BaseModel, create_model
 from written import written
 
 from notebookflow.archive.diffs import sides
+from notebookflow.archive.reading import reader
 from notebookflow.archive.reading.reader import StageReader
 from notebookflow.events.codec import Codec
 
@@ -49,6 +51,22 @@ def test_what_counts_as_a_difference(tmp_path, annotation, before, after, count)
     assert differences(tmp_path, annotation, before, after) == count
 
 
+def test_the_same_stored_text_is_another_value_in_another_class(tmp_path):
+    old, new = (written(tmp_path, [create_model("Holder", x=(kind, ...))(x=kind(1))]) for kind in (Decimal, Fraction))
+    assert old.diff(new).frame().values.tolist() == [["rows", 0, "x", Decimal(1), Fraction(1)]]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "pair", "rtol"),
+    [(float, [0.3, 0.1 + 0.2], 1e-9), (dict[str, int], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], 0)],
+)
+@pytest.mark.parametrize("key", [None, "key"])
+def test_rows_that_are_the_same_in_order_are_not_shifted_to_match_as_stored(tmp_path, annotation, pair, rtol, key):
+    model = create_model("Holder", key=(int, 0), value=(annotation, ...))
+    old, new = (written(tmp_path, [model(value=value) for value in each * 5]) for each in (pair, pair[::-1]))
+    assert old.diff(new, rtol=rtol, **({"key": key} if key else {})).matches
+
+
 def test_rtol_reaches_nested_floats(tmp_path):
     counts = [differences(tmp_path, list[Left], [Left(x=1)], [Left(x=1.001)], rtol=rtol) for rtol in (0, 1e-4, 1e-2)]
     assert counts == [1, 1, 0]
@@ -70,6 +88,7 @@ def test_equal_journals_are_compared_without_building_events(tmp_path, monkeypat
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_change_inside_a_list_is_found_in_its_row_across_batches(tmp_path, monkeypatch, shift):
     monkeypatch.setattr(StageReader, "batch_rows", 8)
+    monkeypatch.setattr(reader, "BATCH_ROWS_MIN", 8)
     model = create_model("Holder", key=(int, ...), items=(list[Left] | None, ...))
     events = [model(key=key, items=[Left(x=nan)] * (key % 4) if key % 5 else None) for key in range(50)]
     changes = {3: [Left(x=nan), Left(x=1), Left(x=nan)], 8: None, 21: [], 45: []}

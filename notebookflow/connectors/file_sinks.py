@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from notebookflow.archive.exports import writers
-from notebookflow.archive.exports.export import BATCH_ROWS_MAX
 from notebookflow.archive.reading.fields import fields_of, object_field
+from notebookflow.archive.reading.reader import BATCH_ROWS_MAX
 from notebookflow.archive.storage.journal import payload
 from notebookflow.connectors.outputs import LineFile, OutputFile, WholeFile
 from notebookflow.errors import WiringError

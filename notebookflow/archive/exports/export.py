@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -17,23 +17,26 @@ from notebookflow.archive.reading.reader import StageReader
 from notebookflow.archive.reading.tables import SEQ, stage_fields
 from notebookflow.archive.storage import layout
 
-BATCH_ROWS_MAX = 32_768
 
-Batches = Callable[[], Iterable[Batch]]
-
-
-def _jsonl(file: BinaryIO, batches: Batches) -> None:
-    for batch in batches():
+def _jsonl(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
+    for batch in _batches(reader, envelope):
         writers.write_jsonl(file, batch)
 
 
-def _csv(file: BinaryIO, batches: Batches) -> None:
-    names = list(dict.fromkeys(name for batch in batches() for name in batch))  # Any row may bring an extra field.
-    for number, batch in enumerate(batches()):
-        writers.write_csv(file, batch, names, header=number == 0)
+def _csv(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
+    names = []
+    if reader.has_extra:  # Any row may bring another column.
+        names = list(dict.fromkeys(name for batch in _batches(reader, envelope) for name in batch))
+    for number, batch in enumerate(_batches(reader, envelope)):
+        writers.write_csv(file, batch, names or list(batch), header=number == 0)
 
 
-_FORMATS = {"parquet": writers.write_parquet, "jsonl": _jsonl, "csv": _csv}
+def _parquet(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
+    batches = partial(_batches, reader, envelope)
+    writers.write_parquet(file, batches if reader.visible > reader.batch_rows else list(batches()).copy)
+
+
+_FORMATS = {"parquet": _parquet, "jsonl": _jsonl, "csv": _csv}
 
 
 def export(
@@ -53,7 +56,7 @@ def export(
         for stage, path in paths.items():
             with path.open("xb") as file:
                 made.append(path)
-                _FORMATS[format](file, partial(_batches, read(stage), envelope))
+                _FORMATS[format](file, read(stage), envelope)
     except BaseException:
         for path in made:
             path.unlink()
@@ -64,8 +67,8 @@ def export(
 def _batches(reader: StageReader, envelope: bool) -> Iterator[Batch]:
     """At least one, so that an empty stage has its columns."""
     has_own_seq = any(SEQ in schema["fields"] for schema in reader.codec.schemas)
-    for start in range(0, reader.visible or 1, BATCH_ROWS_MAX):
-        seqs, fields = stage_fields(reader, envelope, None, slice(start, start + BATCH_ROWS_MAX))
+    for start in range(0, reader.visible or 1, reader.batch_rows):
+        seqs, fields = stage_fields(reader, envelope, None, slice(start, start + reader.batch_rows))
         if SEQ in fields and not has_own_seq:  # An extra field, which other batches may lack.
             fields[f"extra.{SEQ}"] = fields.pop(SEQ)
         yield {f"_{SEQ}" if has_own_seq else SEQ: stored_field({"type": "int"}, pa.array(seqs))} | fields

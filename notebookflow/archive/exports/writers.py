@@ -34,7 +34,7 @@ def _values(field: Field) -> list[Any]:
 
 def _may_hold_times(schema: Schema) -> bool:
     parts = [*schema.get("fields", {}).values(), *schema.get("options", ()), *filter(None, [schema.get("of")])]
-    is_open = schema["type"] in ("any", "text") or schema.get("extra")
+    is_open = schema["type"] == "any" or schema.get("extra")
     return bool(is_open or schema["type"] in ("datetime", "timedelta") or any(map(_may_hold_times, parts)))
 
 

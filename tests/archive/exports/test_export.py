@@ -12,7 +12,8 @@ from pydantic import BaseModel
 from written import written
 
 import notebookflow as nf
-from notebookflow.archive.exports import export, writers
+from notebookflow.archive.exports import writers
+from notebookflow.archive.reading.reader import StageReader
 from notebookflow.archive.storage.journal import Journal
 
 OSLO = dt.datetime(2026, 3, 4, 5, 6, 7, 8, ZoneInfo("Europe/Oslo"))
@@ -34,7 +35,7 @@ class Loose(BaseModel, extra="allow"):
 
 @pytest.fixture(autouse=True)
 def tiny_batches(monkeypatch):
-    monkeypatch.setattr(export, "BATCH_ROWS_MAX", 1)
+    monkeypatch.setattr(StageReader, "batch_rows", 1)
 
 
 def exported(tmp_path, annotation, values, format):

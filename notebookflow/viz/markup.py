@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 CELL_CHARACTERS_MAX = 300  # Longer text ends in an ellipsis.
-
-_CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
+# These stop MathJax from reading the text between two dollar signs as a formula.
+NO_MATH_CLASSES = ("tex2jax_ignore", "mathjax_ignore")
 
 
 def inert(text: str) -> str:
@@ -27,17 +27,18 @@ def graph_text(text: str) -> str:
     return escape(text).replace("\\", "\\\\")
 
 
-def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str | Sequence[str]]]) -> str:
-    """An HTML table, coloured by the notebook's theme. A cell is a text or a list of lines."""
-    head = "".join(_cell("th", title) for title in header)
-    body = "".join(f"<tr>{''.join(_cell('td', cell) for cell in row)}</tr>" for row in rows)
-    # The classes stop MathJax from reading the text between two dollar signs as a formula.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(caption)}</p>'
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-    )
+def element(tag: str, inner: str, **attributes: str) -> str:
+    """`inner` is already HTML. `classes` stands for `class`, and an empty attribute is left out."""
+    named = {"class": attributes.pop("classes", "")} | attributes
+    opening = "".join(f' {name}="{html.escape(value)}"' for name, value in named.items() if value)
+    return f"<{tag}{opening}>{inner}</{tag}>"
 
 
-def _cell(tag: str, content: str | Sequence[str]) -> str:
-    lines = [content] if isinstance(content, str) else content
-    return f'<{tag} style="{_CELL_STYLE}">{"<br>".join(map(escape, lines))}</{tag}>'
+def table(header: Iterable[str], rows: Iterable[Iterable[str]], row_style: str = "", **attributes: str) -> str:
+    """A table of cells that are already HTML. `theme` styles it for a static display, and `tables` for a widget."""
+    body = "".join(element("tr", "".join(cells), style=row_style) + "\n" for cells in rows)
+    return element("table", f"<thead><tr>{''.join(header)}</tr></thead><tbody>\n{body}</tbody>", **attributes)
+
+
+def without_math(*parts: str, style: str = "") -> str:
+    return element("div", "".join(parts), classes=" ".join(NO_MATH_CLASSES), style=style)

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from notebookflow.viz.markup import escape
+from notebookflow.viz.markup import element, escape, inert, table
 
 NUMBERS = (int, float, Decimal)
 
 
 def note(text: str) -> str:
-    return f'<span class="nf-note">{escape(text)}</span>'
+    return element("span", escape(text), classes="nf-note")
+
+
+def problem(text: str, tag: str = "span") -> str:
+    return element(tag, escape(text), classes="nf-problem")
 
 
 def cell(text: str, is_number: bool = False, look: str = "", tag: str = "td", title: str = "") -> str:
-    classes = f"{'nf-number' if is_number else ''} {look}".strip()
-    attributes = "".join(
-        f' {name}="{escape(value)}"' for name, value in (("class", classes), ("title", title)) if value
-    )
-    return f"<{tag}{attributes}>{escape(text)}</{tag}>"
+    return element(tag, escape(text), classes=f"{'nf-number' if is_number else ''} {look}".strip(), title=inert(title))
 
 
 def value_cell(value: Any) -> str:
@@ -30,6 +30,5 @@ def value_cell(value: Any) -> str:
 def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """`rows` hold cells that are already HTML. A column's title stands over its numbers."""
     numeric = [any('class="nf-number' in cells[place] for cells in rows) for place in range(len(header))]
-    head = "".join(cell(title, is_number, tag="th") for title, is_number in zip(header, numeric, strict=True))
-    body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in rows)
-    return f'<table class="nf-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    head = (cell(title, is_number, tag="th") for title, is_number in zip(header, numeric, strict=True))
+    return table(head, rows, classes="nf-table")

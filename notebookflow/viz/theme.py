@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from notebookflow.viz.markup import escape
+from notebookflow.viz.markup import element, escape, table, without_math
 
 BORDER = "1px solid var(--jp-border-color2,#ddd)"
 FAINT = "color:var(--jp-content-font-color2,#666)"
@@ -31,11 +31,8 @@ def tint(tone: str, strength: float = 0.22) -> str:
 
 
 def card(*html: str) -> str:
-    # The classes stop MathJax from reading the text between two dollar signs as a formula.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore" style="border:{BORDER};border-radius:6px;padding:10px 14px;'
-        f'overflow-x:auto;font-size:13px;color:var(--jp-content-font-color1,inherit)">\n{"".join(html)}</div>'
-    )
+    box = f"border:{BORDER};border-radius:6px;padding:10px 14px;overflow-x:auto"
+    return without_math("\n", *html, style=f"{box};font-size:13px;color:var(--jp-content-font-color1,inherit)")
 
 
 def badge(text: str, tone: str) -> str:
@@ -66,7 +63,7 @@ def image(svg: str, description: str) -> str:
 
 
 def cell(html: str, style: str = "") -> str:
-    return f'<td style="{CELL};{style}">{html}</td>'
+    return element("td", html, style=f"{CELL};{style}")
 
 
 def number(count: int, tone: str | None = None) -> str:
@@ -83,12 +80,11 @@ def grid(
     ruled: bool = True,
 ) -> str:
     """A table of cells made by `cell` and `number`. The titles in `numeric` stand to the right."""
-    head = "".join(
-        f'<th style="{CELL};{"text-align:right" if title in numeric else ""}">{escape(title)}</th>' for title in header
+    head = (
+        element("th", escape(title), style=f"{CELL};{'text-align:right' if title in numeric else ''}")
+        for title in header
     )
-    rule = f"border-top:{BORDER}" if ruled else ""
-    body = "".join(f'<tr style="background:none;{rule}">{"".join(row)}</tr>\n' for row in rows)
-    return (
-        f'<table style="margin:0;border-collapse:collapse;font-size:12px;table-layout:auto;{style}">'
-        f"<thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+    row_style = f"background:none;border-top:{BORDER}" if ruled else "background:none"
+    return table(
+        head, rows, row_style, style=f"margin:0;border-collapse:collapse;font-size:12px;table-layout:auto;{style}"
     )

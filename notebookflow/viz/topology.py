@@ -12,7 +12,7 @@ from typing import Any
 
 from notebookflow.archive.archive import Archive
 from notebookflow.engine.flow import Flow
-from notebookflow.viz import markup
+from notebookflow.viz import markup, theme
 from notebookflow.viz.picture import Picture
 
 Description = Mapping[str, Any]  # "flow", "stages" and "edges", as in a run's manifest.
@@ -20,6 +20,10 @@ Description = Mapping[str, Any]  # "flow", "stages" and "edges", as in a run's m
 STAGES_ACROSS_MAX = 4  # A longer path is drawn downwards, where it need not shrink to fit the page.
 WIDTH_INCHES_MAX = 8.5  # Of a path drawn across: a notebook's width on a small laptop.
 
+_NO_GRAPHVIZ = (
+    "Drawing it needs pygraphviz, which could not be loaded. "
+    "On Debian or Ubuntu: apt install libglib2.0-0 libxext6 libxrender1"
+)
 _FONT = "Courier"  # The one font that Graphviz measures well on a machine with no fonts.
 _INK, _FAINT_INK, _LINE, _HIGHLIGHT = "#1f2328", "#4b535d", "#7a7a7a", "#e5484d"
 _KINDS = {
@@ -116,9 +120,11 @@ def _as_table(description: Description) -> str:
     inputs: dict[str, list[str]] = {name: [] for name in description["stages"]}
     for edge in description["edges"]:
         inputs[edge["to"]].append(f"{edge['from']}: {' '.join(_carried(edge))}")
-    return markup.table(
-        f"Flow {description['flow']}. Drawing it needs pygraphviz, which could not be loaded. "
-        "On Debian or Ubuntu: apt install libglib2.0-0 libxext6 libxrender1",
-        ["stage", "kind", "takes"],
-        ([name, ", ".join(_details(stage)), inputs[name]] for name, stage in description["stages"].items()),
+    rows = (
+        map(theme.cell, [theme.bold(name), theme.faint(", ".join(_details(stage))), theme.code(inputs[name])])
+        for name, stage in description["stages"].items()
+    )
+    return theme.card(
+        theme.line(theme.bold(description["flow"]), theme.faint(_NO_GRAPHVIZ), gap_px=2),
+        theme.grid(["stage", "kind", "takes"], rows),
     )

@@ -15,6 +15,7 @@ from IPython.display import display
 
 from notebookflow.errors import FlowError
 from notebookflow.viz import cells
+from notebookflow.viz.markup import NO_MATH_CLASSES
 
 TEXT_CHARACTERS_MAX = 20_000  # Of a traceback or other block of text. Its end is kept.
 CSS = resources.files(__package__).joinpath("widgets.css").read_text(encoding="utf-8")
@@ -35,7 +36,7 @@ class Panel(w.VBox):  # type: ignore[misc]
         self._sheet = styled(w.HTML(f"<style>{CSS}{css}</style>"), "nf-hidden")
         self.alert = styled(w.HTML(), "nf-alert")
         self.is_closed = False
-        styled(self, "nf-panel", "tex2jax_ignore", "mathjax_ignore")
+        styled(self, "nf-panel", *NO_MATH_CLASSES)
         cells.claim(title, self.close)
 
     def show(self, *parts: w.Widget) -> None:

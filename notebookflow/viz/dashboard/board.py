@@ -18,7 +18,7 @@ from notebookflow.viz.dashboard import views
 from notebookflow.viz.dashboard.controls import Controls
 from notebookflow.viz.dashboard.form import Form
 from notebookflow.viz.dashboard.refreshing import Rates, Refresher, Watcher
-from notebookflow.viz.markup import escape
+from notebookflow.viz.markup import escape, without_math
 from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, badge, row, styled
 
@@ -177,7 +177,7 @@ class Dashboard(Panel):
                 *(views.latest_events(history, row) for row in counts if row.stage == self.stage.value and row.emitted),
                 self.failure.value,
             ]
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return without_math(*parts)
 
     def release(self) -> None:
         for refresher in self._refreshers:

@@ -19,6 +19,7 @@ from notebookflow.events.schema import alternatives, field_annotations
 from notebookflow.events.validation import validator_for
 from notebookflow.viz.dashboard.views import heading
 from notebookflow.viz.markup import escape
+from notebookflow.viz.tables import note, problem
 from notebookflow.viz.widgets import row, styled
 
 if TYPE_CHECKING:
@@ -130,9 +131,9 @@ class Form:
             elsewhere = [each for each in elsewhere if each not in own]
         if problems:
             text = " ".join(["Nothing was sent.", *(f"{each.field} {each.message}".strip() for each in elsewhere)])
-            self.outcome.value = f'<span class="nf-problem">{escape(text)}</span>'
+            self.outcome.value = problem(text)
         else:
-            self.outcome.value = f'<span class="nf-note">✓ {self._sent:,} sent</span>'
+            self.outcome.value = note(f"✓ {self._sent:,} sent")
 
 
 def _fields(cls: Any) -> dict[str, FieldInfo]:

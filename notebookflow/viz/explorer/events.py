@@ -15,8 +15,7 @@ from notebookflow.viz.explorer.latest import Latest
 from notebookflow.viz.explorer.picker import Picker
 from notebookflow.viz.explorer.rows import Search, read_page
 from notebookflow.viz.lineage import lineage_html
-from notebookflow.viz.markup import escape
-from notebookflow.viz.tables import grid, note, value_cell
+from notebookflow.viz.tables import cell, grid, note, problem, value_cell
 from notebookflow.viz.widgets import Panel, row, styled
 
 PAGE_ROWS = 10
@@ -79,7 +78,7 @@ class EventsView:
                 reader, search.matches[places.start : places.stop] if search and places else places
             )
             cells = [
-                [f'<td class="nf-number nf-note">{seq}</td>', *map(value_cell, values)]
+                [cell(str(seq), True, "nf-note"), *map(value_cell, values)]
                 for seq, *values in zip(seqs, *columns.values(), strict=True)
             ]
             self.rows.fill(grid(["seq", *columns], cells), seqs, "Trace row")
@@ -107,7 +106,7 @@ class EventsView:
     def _refuse(self, error: FlowError) -> None:
         self._search = None
         self.turn(0)
-        self.status.value = f'<span class="nf-problem">Not filtered. {escape(str(error))}</span>'
+        self.status.value = problem(f"Not filtered. {error}")
 
     def _scan(self) -> None:
         if self._search:

@@ -24,7 +24,7 @@ from notebookflow.viz.explorer.listing import runs_html
 from notebookflow.viz.explorer.moment import MomentView
 from notebookflow.viz.explorer.picker import Picker
 from notebookflow.viz.explorer.toolbar import Toolbar
-from notebookflow.viz.markup import escape
+from notebookflow.viz.markup import escape, without_math
 from notebookflow.viz.static import archive_html
 from notebookflow.viz.tables import note
 from notebookflow.viz.widgets import Panel, error_html, row, styled
@@ -195,7 +195,7 @@ class Explorer(Panel):
         if self.archive:
             parts += [archive_html(self.archive), f"<p><b>{escape(self.events.stage.value)}</b></p>"]
             parts.append(self.events.rows.table.value)
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return without_math(*parts)
 
     def release(self) -> None:
         self.toolbar.release()

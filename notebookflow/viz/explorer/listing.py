@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from notebookflow.archive.runs import Listing
-from notebookflow.viz.markup import escape
-from notebookflow.viz.tables import grid, value_cell
+from notebookflow.viz.tables import cell, grid
 from notebookflow.viz.widgets import badge
 
 
@@ -16,12 +15,12 @@ def runs_html(shown: Sequence[Listing], every: Sequence[Listing], dated: bool = 
     has_several = len({run.flow for run in every if run.flow}) > 1
     rows = []
     for run in shown:
-        cells = [f"<td><b>{numbers[run.run_id]}</b></td>", *([value_cell(run.flow or "")] if has_several else [])]
-        cells += [f"<td>{badge(run.status)}</td>", value_cell(_lineage(run, numbers))]
-        cells.append(value_cell("") if run.events is None else f'<td class="nf-number">{run.events:,}</td>')
+        cells = [f"<td><b>{numbers[run.run_id]}</b></td>", *([cell(run.flow or "")] if has_several else [])]
+        cells += [f"<td>{badge(run.status)}</td>", cell(_lineage(run, numbers))]
+        cells.append(cell("") if run.events is None else cell(f"{run.events:,}", True))
         if dated:
-            cells.append(value_cell(f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}" if run.started else ""))
-            cells.append(f'<td class="nf-note nf-code">{escape(run.run_id)}</td>')
+            cells.append(cell(f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}" if run.started else ""))
+            cells.append(cell(run.run_id, look="nf-note nf-code"))
         rows.append(cells)
     header = ["run", *(["flow"] if has_several else []), "status", "lineage", "source events"]
     return grid(header + (["started", "id"] if dated else []), rows)

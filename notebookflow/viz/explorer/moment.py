@@ -21,7 +21,7 @@ from notebookflow.viz.dashboard import views
 from notebookflow.viz.explorer.latest import Latest
 from notebookflow.viz.explorer.rows import read_page
 from notebookflow.viz.markup import escape
-from notebookflow.viz.tables import grid, note
+from notebookflow.viz.tables import cell, grid, note, problem
 from notebookflow.viz.widgets import Panel, error_html, row, styled
 
 LATEST_OUTPUTS_MAX = 3  # Of each stage.
@@ -111,7 +111,7 @@ class MomentView:
             state = flow.state(archive, stage, upto, report)
             html = _state_html(state, bool(getattr(flow.stages[stage], "key", True)))
         except ResumeError as refusal:
-            html = f'<span class="nf-problem">{escape(str(refusal))}</span>'
+            html = problem(str(refusal))
         except Exception as error:
             self._refolding.check()
             html = error_html(error)
@@ -149,7 +149,7 @@ def _losses(history: History, stage: str, table: str, origin: int) -> str:
     if origin < history.origins:
         origins = (batch["_origin"].fill_null(-1).to_numpy() for batch in journal.batches())
         count = sum(int(((each >= 0) & (each < origin)).sum()) for each in origins)
-    return f'<td class="nf-number {"nf-problem" if count else "nf-note"}">{count:,}</td>'
+    return cell(f"{count:,}", True, "nf-problem" if count else "nf-note")
 
 
 def _state_html(state: Any, is_keyed: bool) -> str:

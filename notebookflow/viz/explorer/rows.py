@@ -51,7 +51,7 @@ class Search:
         self.scanned = 0
         self._text = _unquoted(text.strip())
         self._comparison = found.groups() if (found := _COMPARISON.fullmatch(text.strip())) else None
-        if self._comparison and not any(schema.get("extra") for schema in reader.codec.schemas):
+        if self._comparison and not reader.has_extra:
             known = read_page(reader, range(0)).columns
             if self._comparison[0] not in known:
                 raise unknown(f"Stage {reader.name!r}", "column", self._comparison[0], known)

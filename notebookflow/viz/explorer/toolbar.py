@@ -22,9 +22,8 @@ from notebookflow.errors import FlowError
 from notebookflow.viz.dashboard import dashboard
 from notebookflow.viz.explorer import actions
 from notebookflow.viz.explorer.actions import ACTIONS, FORK, REPLAY, RESUME, VERIFY
-from notebookflow.viz.markup import escape
 from notebookflow.viz.static import diff_html
-from notebookflow.viz.tables import note
+from notebookflow.viz.tables import note, problem
 from notebookflow.viz.widgets import Panel, row, styled
 
 _ICONS = {REPLAY: "repeat", VERIFY: "check", RESUME: "play", FORK: "code-fork"}
@@ -87,7 +86,7 @@ class Toolbar:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             run = actions.begin(action, flow, archive, upto)
-        self.message.value = "".join(f'<div class="nf-problem">{escape(str(each.message))}</div>' for each in caught)
+        self.message.value = "".join(problem(str(each.message), "div") for each in caught)
         self._busy_with, self._working = action, run
         self._report("Starting", 0, 1)
         self.progress.remove_class("nf-hidden")

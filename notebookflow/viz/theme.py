@@ -84,7 +84,7 @@ def grid(
         element("th", escape(title), style=f"{CELL};{'text-align:right' if title in numeric else ''}")
         for title in header
     )
-    row_style = f"background:none;border-top:{BORDER}" if ruled else "background:none"
+    row_style = "background:none;" + (f"border-top:{BORDER}" if ruled else "")
     return table(
         head, rows, row_style, style=f"margin:0;border-collapse:collapse;font-size:12px;table-layout:auto;{style}"
     )

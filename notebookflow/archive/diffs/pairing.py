@@ -20,14 +20,19 @@ class Pairing:
         old, new = numbered(old_labels, new_labels)
         self._old_seqs, self._new_seqs = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
         self._old_groups, self._new_groups = old[self._old_seqs], new[self._new_seqs]
+        self._group_of = old  # By seq before.
         self._partners = in_place(self._old_groups, self._new_groups)
 
     def aligned(self, rtol: float) -> Pairing:
         """Pair by content where there is a choice, and the rows in order are not the same."""
         olds, news = sizes(self._old_groups, self._new_groups)
         is_open = (olds != news) & (olds > 0) & (news > 0)
-        places = self._by_seq(((olds == news) & (olds > 1))[self._old_groups])
-        is_open[self._old_groups[places[self._sides.may_differ(*self._seqs_at(places))]]] = True
+        is_even = (olds == news) & (olds > 1)
+        is_single = is_even.sum() == 1  # As in a source.
+        for seqs in self._sides.may_differ(*self._seqs_at(self._by_seq(is_even[self._old_groups]))):
+            is_open[self._group_of[seqs]] = True
+            if is_single and len(seqs):
+                break
         if is_open.any():
             sides, left, right = self._sides, is_open[self._old_groups], is_open[self._new_groups]
             before = Marked(self._old_groups[left], sides.old.marks(sides.names, self._old_seqs[left]))
@@ -41,9 +46,9 @@ class Pairing:
     def _restore(self, in_order: Indices, groups: Indices, rtol: float) -> None:
         """Put back those of these groups that are the same in order. Marks heed a dict's order, and not `rtol`."""
         places = self._by_seq(np.isin(self._old_groups, groups))
-        seqs, same = self._old_seqs[places], set(groups.tolist())
-        for difference in self._sides.changed(seqs, self._new_seqs[in_order[places]], rtol):
-            same.discard(self._old_groups[places[seqs.searchsorted(difference.seq or 0)]])
+        same = set(groups.tolist())
+        for difference in self._sides.changed(self._old_seqs[places], self._new_seqs[in_order[places]], rtol):
+            same.discard(self._group_of[difference.seq])
             if not same:
                 return
         np.copyto(self._partners, in_order, where=np.isin(self._old_groups, list(same)))

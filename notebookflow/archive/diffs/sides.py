@@ -84,9 +84,10 @@ class Sides:
     def are_same(self) -> bool:
         return self.old.count == self.new.count and not any(self._reading_apart(self.old.seqs, self.new.seqs))
 
-    def may_differ(self, olds: Indices, news: Indices) -> Mask:
-        masks = (self._suspects(before.events, after.events)[0] for before, after in self._batches(olds, news))
-        return np.concatenate([np.empty(0, np.bool_), *masks])
+    def may_differ(self, olds: Indices, news: Indices) -> Iterator[Indices]:
+        """A batch at a time, the seqs before of the pairs that are not stored alike."""
+        for before, after in self._batches(olds, news):
+            yield before.seqs[self._suspects(before.events, after.events)[0]]
 
     def changed(self, olds: Indices, news: Indices, rtol: float) -> Iterator[Difference]:
         """The fields that differ in these pairs. Those of any one pair are in the order of `names`."""

@@ -124,6 +124,8 @@ def find_header(
     else:
         known = {_folded(name) for target in targets for name in target.names}
         row = max(rows, key=lambda row: (len(known.intersection(map(_folded, row.cells))), -row.start))
+        if known.isdisjoint(map(_folded, row.cells)):  # It is about to be refused, and a title is no header to show.
+            row = max(rows, key=lambda row: (sum(map(bool, row.cells)), -row.start))
         titles, dialect, end = [cell.strip() for cell in row.cells], row.dialect, row.end
         like_export = row.start == 0 and bool(_EXPORTED.fullmatch(text, 0, end))
     place = f"{file}, line {count_lines(text[: row.start]) + 1}"

@@ -211,7 +211,11 @@ def test_files_without_a_header(read):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("shop_name,amount\n", "no column for 'day'"), ("shop_name,amount,Day,DAY\n", "both stand for 'day'")],
+    [
+        ("shop_name,amount\n", "no column for 'day'"),
+        ("shop_name,amount,Day,DAY\n", "both stand for 'day'"),
+        ("Sales in March\n\nLaden;Betrag\n007;1\n", "line 3: .* among 'Laden', 'Betrag'"),
+    ],
 )
 def test_a_header_that_does_not_fit(read, text, message):
     with pytest.raises(nf.FlowError, match=message):

@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 from notebookflow.archive.archive import Archive
@@ -114,7 +115,7 @@ class Run:
 
     def play(self, rate: float | None = None) -> Self:
         """Run in the background: at full speed, or at `rate` source events a second."""
-        if rate is not None and not rate > 0:
+        if rate is not None and not (isinstance(rate, Real) and rate > 0):
             raise ValueError(f"rate= is a number of events a second above 0, not {rate!r}.")
         self._check_usable()
         self._player.play(rate, keeping=self)

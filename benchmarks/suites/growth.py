@@ -1,14 +1,18 @@
-"""Each interface on the bank workload at three sizes. Ten times the events must not take over ten times as long."""
+"""Each interface on the bank workload at several sizes. Ten times the events must not take over ten times as long."""
 
 import gc
+import json
 import subprocess
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
+
+import httpx
 
 import notebookflow as nf
 from benchmarks import harness
@@ -55,9 +59,11 @@ class Stopwatch:
 
 def run(quick: bool) -> Iterator[Ratio]:
     size = QUICK_EVENTS if quick else LARGE_EVENTS if harness.large else EVENTS
-    small, tenth, whole = (in_fresh_process(measure, events) for events in (SMALL_EVENTS, size // 10, size))
+    sizes = sorted({SMALL_EVENTS, min(QUICK_EVENTS, size // 10), size // 10, size})
+    *smaller, tenth, whole = (in_fresh_process(measure, events) for events in sizes)
     for name, seconds in whole.items():
-        label = f"{name}: {size:,} events against {size // 10:,} ({small[name] * 1e3:,.1f} ms at {SMALL_EVENTS})"
+        others = ", ".join(f"{took[name] * 1e3:,.1f} ms at {at:,}" for at, took in zip(sizes, smaller, strict=False))
+        label = f"{name}: {size:,} events against {size // 10:,} ({others})"
         yield Ratio(label, seconds * 1e3, tenth[name] * 1e3, "ms", TARGET, GOAL)
 
 
@@ -69,6 +75,7 @@ def measure(size: int) -> dict[str, float]:
         command = [sys.executable, "-m", "notebookflow", "show", str(archive.path), "book"]
         watch.fastest("`notebookflow show`", lambda: subprocess.check_output(command))
         _live(watch, folder / "live", size)
+        _served(watch, folder / "served", size)
     return dict(watch.seconds)
 
 
@@ -124,3 +131,17 @@ def _live(watch: Stopwatch, folder: Path, size: int) -> None:
         return resumed
 
     watch.add("resume, to the next event", resume).stop()
+
+
+def _served(watch: Stopwatch, folder: Path, size: int) -> None:
+    name, rows = f"HTTP, {work.BATCH_EVENTS:,} in each POST", work.entries(size)
+    with _bank(folder, nf.inbox()).start() as running, httpx.Client(trust_env=False) as client:
+        url = f"{nf.serve(running, {'/entries': 'entries'}, port=0).url}/entries/batch"
+        while batch := list(islice(rows, work.BATCH_EVENTS)):
+            body = json.dumps({"events": [{"event_type": "Entry", "data": row} for row in batch]})
+            post = partial(client.post, url, content=body, headers={"Content-Type": "application/json"})
+            watch.add(name, post).raise_for_status()
+            watch.add(name, running.wait_idle)
+        require_agreement(
+            "counts", [("the client", size), ("the archive", running.archive.history().consumed["entries"])]
+        )

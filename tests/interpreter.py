@@ -31,16 +31,16 @@ def inputs(plan):
     """(source, row) in order of origin. A row of None is that source's end."""
     sources = [node for node in plan.nodes.values() if node.kind == "source"]
     finite = [node for node in sources if node.style != "inbox"]
-    for node in sorted(finite, key=lambda node: not _reaches_only_catalogs(plan, node.name)):
+    for node in sorted(finite, key=lambda node: not reaches_only_catalogs(plan, node.name)):
         yield from ((node.name, row) for row in [*node.rows, None])
     yield from ((name, row) for name, rows in plan.sends for row in rows)
     yield from ((node.name, None) for node in sources if node.style == "inbox")
 
 
-def _reaches_only_catalogs(plan, name):
+def reaches_only_catalogs(plan, name):
     edges = plan.outputs(name)
     return bool(edges) and all(
-        edge.kind == "catalog" or (edge.kind == "stream" and _reaches_only_catalogs(plan, edge.end)) for edge in edges
+        edge.kind == "catalog" or (edge.kind == "stream" and reaches_only_catalogs(plan, edge.end)) for edge in edges
     )
 
 

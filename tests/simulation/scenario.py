@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from interpreter import interpret
+from interpreter import interpret, reaches_only_catalogs
 from plans import Flat, Nested, Plain, plain, wire
 from random_plans import random_plan
 
@@ -32,6 +32,8 @@ class Scenario:
         stages, paths = wire(self.plan, self._deliver)
         sources = [name for name, node in self.plan.nodes.items() if node.kind == "source"]
         streams = [name for name in sources if any(edge.kind == "stream" for edge in self.plan.outputs(name))]
+        # One that reaches only catalogs is read first, and another branch from it would change that.
+        streams = [name for name in streams if not reaches_only_catalogs(self.plan, name)]
         return nf.Flow(
             "simulated",
             *paths,
@@ -64,7 +66,7 @@ class Scenario:
 
         @nf.sink
         def noted(event: Flat) -> None:
-            self.outside.deliver("noted", event.value)
+            self.outside.deliver("noted", max(event.value, 0))  # With no input, the initial state is emitted.
 
         @nf.sink
         def posted(event: Flat, delivery) -> None:

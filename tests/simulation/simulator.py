@@ -15,7 +15,8 @@ from outcomes import assert_same, read_outcome
 
 import notebookflow as nf
 from notebookflow.archive.storage import compactor, disk, layout
-from notebookflow.engine import runner
+from notebookflow.archive.storage.cursors import sinks_of
+from notebookflow.engine import runner, sinks
 from notebookflow.engine.recovery import catching_up, checkpointing
 from simulation.fake_disk import FakeDisk
 from simulation.faults import Died, FakeClock, Fault, Injector
@@ -66,7 +67,7 @@ class Simulator:
             stack.enter_context(mock.patch.object(threading, "Timer", self.clock.timer))
             threads = SimpleNamespace(**vars(threading) | {"Thread": self.clock.thread})
             stack.enter_context(mock.patch.object(compactor, "threading", threads))
-            for module in (runner, checkpointing, catching_up):
+            for module in (runner, sinks, checkpointing, catching_up):
                 stack.enter_context(mock.patch.object(module, "time", self.clock))
             for name, value in SMALL_LIMITS.items() if self.schedule.has_small_limits else ():
                 stack.enter_context(mock.patch(name, value))
@@ -208,9 +209,8 @@ def outcome_of(simulator):
     assert archive.status == "completed"
     archive.check_integrity()
     outcome, manifest = read_outcome(archive), archive.manifest
-    sinks = [name for name, stage in manifest["stages"].items() if stage["kind"] == "sink"]
     expected = {}
-    for sink in sinks:
+    for sink in sinks_of(manifest):
         events = [row.event for row in outcome.rows[sink]]
         if sink in FILES:
             assert _read(simulator.scenario.root / FILES[sink]) == [event[1:4] for event in events], sink

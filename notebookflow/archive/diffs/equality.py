@@ -21,6 +21,8 @@ def same_value(before: Any, after: Any, rtol: float) -> bool:
     kind = type(before)
     if kind is not type(after):
         return False
+    if kind is int or kind is str:
+        return bool(before == after)
     if kind is float and rtol and math.isclose(before, after, rel_tol=rtol):
         return True
     if isinstance(before, dict) and kind is not OrderedDict:

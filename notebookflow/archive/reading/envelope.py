@@ -29,7 +29,7 @@ class Causes(NamedTuple):
 
 
 def causes(history: History, origins: Indices) -> Causes:
-    places = {name: place for place, name in enumerate(history.manifest["stages"])}
+    places = history.stage_places
     spans = [(span.origin, places[span.stage], span.first, span.kind == EVENTS) for span in history.spans]
     starts, sources, firsts, is_event = np.array(spans, np.int64).reshape(-1, 4).T
     found = np.searchsorted(starts, origins, side="right") - 1
@@ -75,14 +75,13 @@ def file_sources(history: History) -> list[str]:
 def place_fields(reader: StageReader, rows: Rows) -> dict[str, Field]:
     """The file and line that each row, or the source event that caused it, was read from."""
     history, count = reader.history, len(rows.seqs)
-    stages = list(history.manifest["stages"])
     if reader.kind == "source":
-        sources, seqs = np.full(count, stages.index(reader.name)), rows.seqs
+        sources, seqs = np.full(count, history.stage_places[reader.name]), rows.seqs
     else:
         sources, seqs, _ = causes(history, origins_of(reader, rows))
     files, lines, picks = [pa.nulls(1, TEXT)], [pa.nulls(1, pa.int64())], np.zeros(count, np.int64)
     for name in file_sources(history):
-        mine = np.flatnonzero((sources == stages.index(name)) & (seqs != NONE))
+        mine = np.flatnonzero((sources == history.stage_places[name]) & (seqs != NONE))
         read = rows if name == reader.name else StageReader(history, name).take(seqs[mine])
         if LINE in read.stored:
             picks[mine] = np.arange(len(mine)) + sum(map(len, lines))

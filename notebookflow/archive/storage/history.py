@@ -88,6 +88,10 @@ class History:
     def input_edges(self) -> dict[str, list[dict[str, Any]]]:
         return input_edges(self.manifest)
 
+    @cached_property
+    def stage_places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.manifest["stages"])}
+
     @property
     def spans(self) -> list[Span]:
         if self._spans is None:

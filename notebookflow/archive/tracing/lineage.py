@@ -69,9 +69,8 @@ class Walk:
 
     def __iter__(self) -> Iterator[tuple[StageReader, Rows]]:
         """Each stage's new rows, in ascending order, for as long as any are reached."""
-        order = {stage: place for place, stage in enumerate(self.history.manifest["stages"])}
         while self._pending:
-            stage = (min if self.forward else max)(self._pending, key=order.__getitem__)
+            stage = (min if self.forward else max)(self._pending, key=self.history.stage_places.__getitem__)
             seqs = np.unique(joined(self._pending.pop(stage)))
             if len(seqs := seqs[~among(seqs, self.found[stage])]):
                 self.found[stage] = np.sort(joined([self.found[stage], seqs]), kind="stable")

@@ -16,6 +16,7 @@ from notebookflow.archive.reading.guard import BadArgument
 from notebookflow.archive.reading.reader import StageReader
 from notebookflow.archive.reading.tables import SEQ, stage_fields
 from notebookflow.archive.storage import layout
+from notebookflow.events.collector import collector_paused
 
 
 def _jsonl(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
@@ -32,8 +33,7 @@ def _csv(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
 
 
 def _parquet(file: BinaryIO, reader: StageReader, envelope: bool) -> None:
-    batches = partial(_batches, reader, envelope)
-    writers.write_parquet(file, batches if reader.visible > reader.batch_rows else list(batches()).copy)
+    writers.write_parquet(file, partial(_batches, reader, envelope))
 
 
 _FORMATS = {"parquet": _parquet, "jsonl": _jsonl, "csv": _csv}
@@ -54,7 +54,7 @@ def export(
     made = []
     try:
         for stage, path in paths.items():
-            with path.open("xb") as file:
+            with path.open("xb") as file, collector_paused(True):
                 made.append(path)
                 _FORMATS[format](file, read(stage), envelope)
     except BaseException:

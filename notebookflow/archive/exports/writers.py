@@ -8,6 +8,7 @@ from __future__ import annotations
 import datetime as dt
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
 from typing import Any, BinaryIO
@@ -106,13 +107,34 @@ def _csv_cell(value: Any) -> str | None:
 
 
 def write_parquet(file: BinaryIO, batches: Callable[[], Iterable[Batch]]) -> None:
-    """A whole file, with a row group for each batch. `batches()` is read twice: types depend on all the values."""
+    """A whole file, with a row group for each batch, of which there is at least one.
+
+    Types depend on all the values. Those of the first batch are tried, and the file is begun again if they fall short.
+    """
+    start, tables = file.tell(), map(_table, batches())
+    first = next(tables)
+    schema = _common_schema([first])
+    with _parquet_writer(file, schema) as write:
+        write(first)
+        for table in tables:
+            if _common_schema([first, table]) != schema:
+                break
+            write(table)
+        else:
+            return
+    file.seek(start)
+    file.truncate()
+    with _parquet_writer(file, _common_schema(map(_table, batches()))) as write:
+        for table in map(_table, batches()):
+            write(table)
+
+
+@contextmanager
+def _parquet_writer(file: BinaryIO, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
     import pyarrow.parquet
 
-    schema = _common_schema(map(_table, batches()))
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        for table in map(_table, batches()):
-            writer.write_table(_filled(table, schema.names).cast(schema))
+        yield lambda table: writer.write_table(_filled(table, schema.names).cast(schema))
 
 
 def _table(batch: Batch) -> pa.Table:

@@ -84,6 +84,7 @@ class StageReader:
         self.kind: str = stages[name]["kind"]
         self.codec, self.journal = every_version(history, name)
         self.upstream: list[str] = [edge["from"] for edge in history.input_edges[name]]
+        self._last_scanned: Rows | None = None
 
     @property
     def visible(self) -> int:
@@ -186,15 +187,18 @@ class StageReader:
         return list(seqs.searchsorted(starts).tolist())
 
     def _take_each(self, parts: Iterable[Indices]) -> Iterator[Rows]:
-        """A block that neighbouring parts share is read once."""
+        """A block that neighbouring parts share is read once, as is a stage of one batch that is scanned again."""
         cursor = journal.Cursor(self.journal)
         for seqs in parts:
             if not are_consecutive(seqs):
                 yield self.take(seqs)
                 continue
-            if cursor.position != seqs[0]:
-                cursor = journal.Cursor(self.journal, int(seqs[0]))
-            yield self._rows(seqs, cursor.read(len(seqs)))
+            rows = self._last_scanned
+            if rows is None or not np.array_equal(rows.seqs, seqs):
+                if cursor.position != seqs[0]:
+                    cursor = journal.Cursor(self.journal, int(seqs[0]))
+                rows = self._last_scanned = self._rows(seqs, cursor.read(len(seqs)))
+            yield rows
 
     def _rows(self, seqs: Indices, batches: list[pa.RecordBatch]) -> Rows:
         parts = [journal.envelope(self.codec, batch) for batch in _alike(batches)]

@@ -34,10 +34,12 @@ def element(tag: str, inner: str, **attributes: str) -> str:
     return f"<{tag}{opening}>{inner}</{tag}>"
 
 
-def table(header: Iterable[str], rows: Iterable[Iterable[str]], row_style: str = "", **attributes: str) -> str:
-    """A table of cells that are already HTML. `theme` styles it for a static display, and `tables` for a widget."""
-    body = "".join(element("tr", "".join(cells), style=row_style) + "\n" for cells in rows)
-    return element("table", f"<thead><tr>{''.join(header)}</tr></thead><tbody>\n{body}</tbody>", **attributes)
+def table(
+    header: Iterable[str], rows: Iterable[Iterable[str]], row_style: str = "", end: str = "", **attributes: str
+) -> str:
+    """Cells that are already HTML, with `end` after each row. `theme` and `tables` give it its two looks."""
+    body = "".join(element("tr", "".join(cells), style=row_style) + end for cells in rows)
+    return element("table", f"<thead><tr>{''.join(header)}</tr></thead><tbody>{end}{body}</tbody>", **attributes)
 
 
 def without_math(*parts: str, style: str = "") -> str:

@@ -86,5 +86,5 @@ def grid(
     )
     row_style = "background:none;" + (f"border-top:{BORDER}" if ruled else "")
     return table(
-        head, rows, row_style, style=f"margin:0;border-collapse:collapse;font-size:12px;table-layout:auto;{style}"
+        head, rows, row_style, "\n", style=f"margin:0;border-collapse:collapse;font-size:12px;table-layout:auto;{style}"
     )

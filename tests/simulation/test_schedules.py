@@ -2,7 +2,9 @@
 
 import pytest
 
+from simulation.faults import Fault
 from simulation.schedules import Trials, smallest
+from simulation.simulator import Schedule
 
 FLOWS = range(5)
 SCHEDULES_PER_FLOW = 8
@@ -28,3 +30,9 @@ def test_random_faults_in_random_flows(flow, root):
     trials = Trials(flow, root)
     struck = [trials.check(trials.at_random(seed)) for seed in range(SCHEDULES_PER_FLOW)]
     assert max(map(len, struck)) > 1
+
+
+def test_folders_that_a_killed_start_made_are_synced_by_the_next(root):
+    trials = smallest(root)
+    for seed in range(8):  # Each simulation ends with a power cut of its own.
+        assert trials.check(Schedule(seed, (Fault("kill", "sync", 0),)))

@@ -69,11 +69,15 @@ def runs_folder(journals: Path) -> Path:
     """Create the folder of a flow's runs. A folder that is made here keeps itself out of git."""
     runs = journals / RUNS
     if not runs.is_dir():
-        created = [folder for folder in (runs, *runs.parents) if not folder.exists()]
+        is_new = not journals.exists()
         runs.mkdir(parents=True, exist_ok=True)
-        (journals if journals in created else runs).joinpath(".gitignore").write_text("*\n")
-        for folder in created:
-            disk.sync_folder(folder.parent)
+        (journals if is_new else runs).joinpath(".gitignore").write_text("*\n")
+    with os.scandir(runs) as entries:
+        is_first = all(entry.name == ".gitignore" for entry in entries)
+    if is_first:  # An attempt that was cut short may have made any of the folders above, and synced none.
+        for folder in runs.resolve().parents:
+            if folder.stat().st_dev == runs.stat().st_dev and os.access(folder, os.R_OK | os.W_OK):
+                disk.sync_folder(folder)
     return runs
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -47,6 +48,9 @@ class Run:
         self._player = Player(runner, flow.name)
         self._failure_was_raised = False
         weakref.finalize(self, _abandon, runner, os.getpid())
+        if "ipykernel" in sys.modules:
+            # Arrow would load it on one of the run's threads. Between cells, it would take the kernel for a terminal.
+            import pandas  # noqa: F401
 
     @property
     def status(self) -> str:

@@ -5,7 +5,7 @@ import threading
 from counting import PATIENCE_S, Number, Total, counting_flow, numbers, totals, values
 
 import notebookflow as nf
-from notebookflow.archive.storage import disk, writer
+from notebookflow.archive.storage import disk
 from notebookflow.archive.storage.manifest import write_manifest
 
 
@@ -47,15 +47,3 @@ def test_a_run_written_under_other_library_versions_resumes():
     versions = dict.fromkeys(run.archive.manifest["versions"], "0.0.1")
     write_manifest(run.archive.path, run.archive.manifest | {"versions": versions})
     assert values(flow.resume().finish(), "total") == totals(6)
-
-
-def test_many_bytes_are_synced_without_waiting_for_the_clock(monkeypatch):
-    monkeypatch.setattr(writer, "SYNC_SECONDS", 3600)
-    monkeypatch.setattr(writer, "SYNC_BYTES_PER_JOURNAL", 2000)
-    with counting_flow(numbers(1000)).start() as run:
-        synced, sync = threading.Event(), disk.sync
-        monkeypatch.setattr(disk, "sync", lambda file: (sync(file), synced.set()))
-        run.step()
-        assert not synced.is_set()
-        run.step(900)
-        assert synced.wait(PATIENCE_S)

@@ -27,8 +27,6 @@ from notebookflow.errors import ResumeError
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-# A bulk run syncs sooner, in the background, so that the end of a segment or of the run has little to wait for.
-SYNC_BYTES_PER_JOURNAL = 1 << 20
 SYNC_SECONDS = 0.8  # With the time that a sync takes, every commit is durable within a second.
 
 
@@ -78,8 +76,6 @@ class Writer:
         self._calls = self.lanes[EFFECTS].committed  # As of the last commit.
         self._timer: threading.Timer | None = None
         self._timing = threading.Lock()
-        self._unsynced_bytes = 0
-        self._is_hurried = False  # A sync that bytes called for has yet to end.
         self._closed = False
 
     @classmethod
@@ -157,12 +153,7 @@ class Writer:
             record = record | {"calls": [calls.segment, before.length, calls.length, before.head]}
         size = self.lanes[COMMITS].commit(batches, record | {"delivered": delivered} if delivered else record)
         self._recorded, self._calls = delivered, calls
-        self._unsynced_bytes += size
-        if self._unsynced_bytes > SYNC_BYTES_PER_JOURNAL * max(1, len(batches)) and not self._is_hurried:
-            self._is_hurried = True
-            self._sync_after(0)
-        else:
-            self.sync_soon()
+        self.sync_soon()
         return size
 
     def note(self, **facts: Any) -> None:
@@ -186,17 +177,11 @@ class Writer:
             self.manifest = manifest
 
     def sync_soon(self) -> None:
-        self._sync_after(SYNC_SECONDS)
-
-    def _sync_after(self, seconds: float) -> None:
         with self._timing:
-            if self._closed or (self._timer and seconds):  # One that is due is replaced only by one for now.
-                return
-            if self._timer:
-                self._timer.cancel()
-            self._timer = threading.Timer(seconds, self._sync_on_time)
-            self._timer.daemon = True
-            self._timer.start()
+            if self._timer is None and not self._closed:
+                self._timer = threading.Timer(SYNC_SECONDS, self._sync_on_time)
+                self._timer.daemon = True
+                self._timer.start()
 
     def _sync_on_time(self) -> None:
         with contextlib.suppress(OSError):  # The lane remembers, and fails the next commit.
@@ -206,7 +191,6 @@ class Writer:
                     return
                 self._record_deliveries()
             self._sync_lanes()
-        self._is_hurried = False
 
     def _record_deliveries(self) -> None:
         if (delivered := self.cursors.counts()) != self._recorded and any(delivered.values()):
@@ -214,7 +198,6 @@ class Writer:
             self._recorded = delivered
 
     def _sync_lanes(self) -> None:
-        self._unsynced_bytes = 0
         for lane in reversed(self.lanes.values()):
             lane.sync()
 

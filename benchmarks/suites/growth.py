@@ -27,6 +27,7 @@ QUICK_EVENTS = 50_000
 LARGE_EVENTS = 5_000_000
 SENT_AT_ONCE = 10_000
 CHANGED_EVERY = 100
+CHANGED_FIRST = 5 * work.ACCOUNTS  # So that nearly every balance differs at any size, and the answer grows linearly.
 REPEATS_MAX = 5
 REPEAT_UNDER_S = 0.5
 GOAL = AtMost(10)
@@ -85,7 +86,7 @@ def _bank(folder: Path, feed: object) -> nf.Flow:
 
 def _changed(size: int) -> Iterator[work.Row]:
     for index, row in enumerate(work.entries(size)):
-        yield row if index % CHANGED_EVERY else row | {"amount_cents": 1}
+        yield row if index % CHANGED_EVERY and index >= CHANGED_FIRST else row | {"amount_cents": 1}
 
 
 def _recorded(watch: Stopwatch, folder: Path, size: int) -> nf.Archive:
@@ -99,7 +100,7 @@ def _recorded(watch: Stopwatch, folder: Path, size: int) -> nf.Archive:
 
     verified = watch.fastest("verify", lambda: flow.verify(opened()).matches)
     same = watch.fastest("diff of equal runs", lambda: opened().diff(replayed.path).matches)
-    other = watch.fastest("diff with 1% of the inputs changed", lambda: opened().diff(changed.path).matches)
+    other = watch.fastest("diff with nearly every balance changed", lambda: opened().diff(changed.path).matches)
     require_agreement("verdicts", [("the input", (True, True, False)), ("the diffs", (verified, same, other))])
 
     frame = watch.fastest("frame", lambda: opened().frame("book"))

@@ -164,10 +164,13 @@ class Compaction:
         batches: list[pa.RecordBatch] = []
         size = origins = 0
         for part in parts:
+            # A small file may hold thousands of blocks, and is read once. None is mapped, since it would stay resident.
+            is_small = part.length < FULL_FILE_BYTES_MIN
+            whole = {part.file: memoryview(read_bytes(self._folder / part.file))} if is_small else None
             for block in part.blocks:
                 if self._is_abandoned():
                     raise Abandoned
-                batch = journal.stored(part, block)  # Not mapped: every page read would stay resident.
+                batch = journal.stored(part, block, whole)
                 more = batch.get_total_buffer_size()
                 if batches and size + more > BLOCK_BYTES:
                     yield pa.concat_batches(batches, _POOL), origins

@@ -11,7 +11,7 @@ import pytest
 from written import append, begin
 
 import notebookflow as nf
-from notebookflow.archive.storage import compaction, compactor, disk, effects, lane
+from notebookflow.archive.storage import compaction, compactor, disk, effects, lane, layout
 from notebookflow.archive.storage.history import History
 from notebookflow.archive.storage.journal import Cursor
 from notebookflow.archive.storage.layout import ADMISSIONS, EFFECTS
@@ -129,6 +129,16 @@ def test_large_blocks_are_compressed_only_in_the_background(tmp_path, monkeypatc
     writer.close("completed")
     assert sum(data_files(writer.folder).values()) < 48_000
     assert numbers(writer.folder) == [1] * 30_000 + [2, 3]
+
+
+def test_a_file_of_many_small_blocks_is_not_opened_for_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(compactor, "LOOSE_LOG_BYTES_MAX", 0)
+    writer, opened, plain_file = one_by_one(begin(tmp_path, Row), range(50)), [], layout.plain_file
+    monkeypatch.setattr(layout, "plain_file", lambda path: opened.append(path.name) or plain_file(path))
+    writer.close("completed")
+    assert opened.count("rows.000000.arrows") == 2  # For its schema, and for its rows.
+    assert "rows.000000.arrows" not in data_files(writer.folder)
+    assert numbers(writer.folder) == list(range(50))
 
 
 def test_many_resumes_leave_few_files_and_every_effect(tmp_path):

@@ -22,17 +22,22 @@ HASHED_ASIDE_BYTES_MIN = 1 << 21  # Below this, a thread costs more than it save
 
 
 def _checksums(messages: list[pa.Buffer], size: int) -> Callable[[], list[str]]:
-    """A function that gives their checksums. Large ones are worked out meanwhile, while the caller writes."""
-    sums: list[str] = []
+    """A function that gives their checksums. A thread starts on large ones while the caller writes, then both go on."""
     if size < HASHED_ASIDE_BYTES_MIN:
-        sums += map(checksum, messages)
-        return lambda: sums
-    thread = threading.Thread(target=sums.extend, args=[map(checksum, messages)], name="notebookflow checksums")
+        return lambda: list(map(checksum, messages))
+    sums, due = dict[int, str](), enumerate(messages)
+
+    def work() -> None:
+        for place, message in due:
+            sums[place] = checksum(message)
+
+    thread = threading.Thread(target=work, name="notebookflow checksums")
     thread.start()
 
     def joined() -> list[str]:
+        work()
         thread.join()
-        return sums
+        return [sums[place] for place in range(len(messages))]
 
     return joined
 

@@ -9,8 +9,9 @@ import pytest
 from real_parts import ROOT
 from written import append, begin, written
 
+import notebookflow as nf
 from notebookflow.archive.archive import Archive
-from notebookflow.archive.storage import layout
+from notebookflow.archive.storage import lane, layout
 from notebookflow.errors import ArchiveError
 
 JOURNAL, LOG = "rows.000000.arrows", "commits.000000.log"
@@ -23,6 +24,13 @@ class Row:
 
 def rows(*numbers):
     return [Row(n) for n in numbers]
+
+
+def shifted(by):
+    def shift(row: Row) -> Row:
+        return Row(row.n + by)
+
+    return shift
 
 
 def flip(path, offset):
@@ -125,6 +133,7 @@ def test_only_a_folder_made_for_journals_is_kept_out_of_git(tmp_path):
 def test_another_process_follows_a_live_run(tmp_path):
     script = """
 import sys
+import notebookflow as nf
 from notebookflow.archive.archive import Archive
 archive = Archive(sys.argv[1])
 for _ in sys.stdin:
@@ -144,3 +153,12 @@ for _ in sys.stdin:
         append(writer, [Row], rows(2))
         writer.close("completed")
         assert look() == "completed [1, 2]"
+
+
+def test_blocks_that_two_threads_hash_each_get_their_own_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr(lane, "HASHED_ASIDE_BYTES_MIN", 0)
+    source = nf.source("rows", Row, rows(*range(20_000)))
+    stages = [nf.transform(shifted(by), name=f"by_{by}") for by in range(8)]
+    archive = nf.Flow("hashed", source >> stages, journals=tmp_path).run()
+    archive.check_integrity()
+    assert [archive.frame(f"by_{by}")["n"].iloc[-1] for by in range(8)] == list(range(19_999, 20_007))

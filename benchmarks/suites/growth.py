@@ -28,7 +28,7 @@ LARGE_EVENTS = 5_000_000
 SENT_AT_ONCE = 10_000
 CHANGED_EVERY = 100
 CHANGED_FIRST = 5 * work.ACCOUNTS  # So that nearly every balance differs at any size, and the answer grows linearly.
-REPEATS_MAX = 5
+REPEATS_MIN, REPEATS_MAX = 2, 5
 REPEAT_UNDER_S = 0.5
 GOAL = AtMost(10)
 TARGET = AtMost(12.5)  # Linear, and a quarter for noise: work that is exactly linear would miss 10x every other run.
@@ -49,11 +49,12 @@ class Stopwatch:
         return result
 
     def fastest(self, name: str, action: Callable[[], Result], repeat_under_s: float = REPEAT_UNDER_S) -> Result:
-        """Repeat what is short, so that one pause of the machine does not decide a ratio."""
+        """Even a long action is repeated: its one turn on cold files would be set against a short one's best."""
         gc.collect()
         turns = Stopwatch()
-        while len(turns.seconds) < REPEATS_MAX and sum(turns.seconds.values()) < repeat_under_s:
-            result = turns.add(str(len(turns.seconds)), action)
+        for turn in range(REPEATS_MAX):
+            if turn < REPEATS_MIN or sum(turns.seconds.values()) < repeat_under_s:
+                result = turns.add(str(turn), action)
         self.seconds[name] = min(turns.seconds.values())
         return result
 

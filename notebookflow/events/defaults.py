@@ -16,6 +16,12 @@ class Incompatible(ValueError):
     """Rows of an earlier model cannot be read as today's. The message names the field."""
 
 
+def may_be_generated(field: dataclasses.Field[Any]) -> bool:
+    """Whether its default can differ each time. A dataclass does not know whether that default was used."""
+    factory = getattr(field.default, "default_factory", field.default_factory)  # A pydantic dataclass has a `Field`.
+    return factory not in (None, dataclasses.MISSING, *_CONSTANT_FACTORIES)
+
+
 def default_of(cls: Any, name: str, path: str) -> Any:
     """A new copy of the field's default. No factory of the user's is called: it could give another value next time."""
     if record_class(cls).is_model:

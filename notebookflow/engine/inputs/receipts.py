@@ -12,9 +12,9 @@ from pydantic import BaseModel
 
 from notebookflow.archive.storage.journal import Journal
 from notebookflow.events import tagged
+from notebookflow.events.defaults import may_be_generated
 
 KEYS_REMEMBERED_MIN = 1_000_000  # For each inbox. Up to twice as many are held, and the older half then goes.
-_NOT_GENERATED = (dataclasses.MISSING, list, dict, set, tuple)
 _SCHEMA = pa.schema([("key", pa.binary(16)), ("first", pa.int64()), ("size", pa.int64()), ("content", pa.int64())])
 
 
@@ -39,7 +39,7 @@ def _given(value: Any) -> Any:
         fields = vars(value) | (value.model_extra or {})
         return {name: _given(fields[name]) for name in sorted(value.model_fields_set & fields.keys())}
     if dataclasses.is_dataclass(value):  # It does not know which fields were given, so all that could be generated go.
-        kept = (field for field in dataclasses.fields(value) if field.default_factory in _NOT_GENERATED)
+        kept = (field for field in dataclasses.fields(value) if not may_be_generated(field))
         return {field.name: _given(getattr(value, field.name)) for field in kept}
     return list(map(_given, value)) if type(value) is list else value
 

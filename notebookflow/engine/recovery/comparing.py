@@ -9,9 +9,14 @@ from typing import Any
 from notebookflow.errors import ResumeError
 from notebookflow.events import tagged
 from notebookflow.events.codec import Events
+from notebookflow.events.defaults import may_be_generated
 from notebookflow.events.records import is_record, record_class
 
 Fields = Collection[tuple[str, str]]  # Each is a class's name and a field's.
+
+_PERHAPS_GENERATED = (
+    ". If its default factory filled it in, make the class a pydantic model, which records that, as a dataclass cannot"
+)
 
 
 def refusal(cause: str) -> ResumeError:
@@ -37,9 +42,9 @@ def first_mismatch(
         return None
     # Not equal to Arrow is not yet different: NaN never equals itself, and `_unset` does not count.
     for seq, pair in enumerate(zip(recorded.decode(), now.decode(), strict=False), first_seq):
-        for path, before, after in _differences(*pair, "", ignore_generated, lacking(seq)):
+        for path, before, after, advice in _differences(*pair, "", ignore_generated, lacking(seq)):
             where = f"field {path.lstrip('.')!r} of seq {seq}" if path else f"seq {seq}"
-            return f"{where} was {reprlib.repr(before)} and is now {reprlib.repr(after)}"
+            return f"{where} was {reprlib.repr(before)} and is now {reprlib.repr(after)}{advice}"
     if len(recorded) != len(now):
         seq = first_seq + min(len(recorded), len(now))
         return f"seq {seq} {'was not recorded' if len(now) > len(recorded) else 'is no longer emitted'}"
@@ -48,7 +53,7 @@ def first_mismatch(
 
 def _differences(
     before: Any, after: Any, path: str, ignore_generated: bool, lacking: Fields
-) -> Iterator[tuple[str, Any, Any]]:
+) -> Iterator[tuple[str, Any, Any, str]]:
     kind: Any = type(after)
     if type(before) is kind and is_record(kind):
         access = record_class(kind)
@@ -57,7 +62,11 @@ def _differences(
                 continue
             if not (ignore_generated and access.is_model and _was_generated(before, after, name)):
                 values = getattr(before, name), getattr(after, name)
-                yield from _differences(*values, f"{path}.{name}", ignore_generated, lacking)
+                is_doubtful = (
+                    ignore_generated and not access.is_model and may_be_generated(kind.__dataclass_fields__[name])
+                )
+                for place, old, new, advice in _differences(*values, f"{path}.{name}", ignore_generated, lacking):
+                    yield place, old, new, _PERHAPS_GENERATED if is_doubtful else advice
     elif type(before) is kind and kind in (list, tuple) and len(before) == len(after):
         for index, pair in enumerate(zip(before, after, strict=True)):
             yield from _differences(*pair, f"{path}[{index}]", ignore_generated, lacking)
@@ -65,7 +74,7 @@ def _differences(
         for key, *values in zip(after, before.values(), after.values(), strict=True):
             yield from _differences(values[0], values[1], f"{path}[{key!r}]", ignore_generated, lacking)
     elif tagged.dumps(before, None) != tagged.dumps(after, None):
-        yield path, before, after
+        yield path, before, after, ""
 
 
 def _was_generated(before: Any, after: Any, name: str) -> bool:

@@ -1,9 +1,12 @@
 """Resume never rewrites history; replay and fork never touch it."""
 
+import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 from counting import Number, Total, collector, counting_flow, numbers, totals, values
+from pydantic import BaseModel, Field
 
 import notebookflow as nf
 
@@ -86,6 +89,37 @@ def test_a_changed_input_is_refused_and_the_right_one_still_resumes(feed):
     archive = stopped_after(4, counting_flow(numbers(6)))
     assert_refused(counting_flow(feed), archive, r"'numbers'.*\b2\b|\b2\b.*'numbers'")
     assert values(counting_flow(numbers(8)).resume(archive).finish(), "total") == totals(8)
+
+
+def ticket_flow(cls, first=0):
+    return nf.Flow(
+        "tickets", nf.source("tickets", cls, [{"n": n} for n in range(first, 4)]) >> nf.console("shown", cls)
+    )
+
+
+def test_a_field_that_a_models_factory_filled_may_differ_on_resume():
+    class Ticket(BaseModel):
+        n: int
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    archive = stopped_after(2, ticket_flow(Ticket))
+    resumed = ticket_flow(Ticket).resume(archive).finish().frame("tickets")
+    assert resumed["n"].tolist() == [0, 1, 2, 3]
+    assert resumed["id"].tolist()[:2] == archive.frame("tickets")["id"].tolist()
+
+
+def test_a_field_that_a_dataclass_may_have_filled_is_refused_with_the_cause_and_can_be_forked():
+    @dataclass
+    class Ticket:
+        n: int
+        id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+    archive = stopped_after(2, ticket_flow(Ticket))
+    assert_refused(ticket_flow(Ticket), archive, "field 'id' of seq 0 .* default factory .* pydantic model")
+    assert_refused(ticket_flow(Ticket, first=1), archive, r"field 'n' of seq 0 was 0 and is now 1\. A resume")
+    forked = ticket_flow(Ticket).fork(archive).finish().frame("tickets")
+    assert forked["n"].tolist() == [0, 1, 2, 3]
+    assert forked["id"].tolist()[:2] == archive.frame("tickets")["id"].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::notebookflow.FlowWarning")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import reprlib
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
+
+import pyarrow as pa
 
 from notebookflow.engine.batches import Failure
 from notebookflow.errors import FlowError, HandlerError, InvalidInput
@@ -17,6 +20,10 @@ from notebookflow.secrecy import scrub
 MESSAGE_CHARACTERS_MAX = 20_000
 _PACKAGE = str(Path(__file__).parent.parent)
 _ELSEWHERE = "_traceback_on_worker"
+_ROWS = pa.schema(
+    [(name, pa.int64()) for name in ("_origin", "_edge", "_parent")]
+    + [(name, pa.large_string()) for name in ("error", "message", "traceback", "event")]
+)
 _brief = reprlib.Repr()
 _brief.maxother = 300
 
@@ -66,6 +73,12 @@ def details(failure: Failure) -> dict[str, Any]:
         "traceback": traceback_text(error),
         "event": event_text(failure.event),
     }
+
+
+def as_rows(failures: Sequence[Failure]) -> pa.RecordBatch:
+    """For a stage's `errors` journal."""
+    rows = [{"_origin": each.origin, "_edge": each.edge, "_parent": each.seq} | details(each) for each in failures]
+    return pa.RecordBatch.from_pylist(rows, _ROWS)
 
 
 def as_error(stage: str, failure: Failure, advice: str) -> FlowError:

@@ -13,7 +13,7 @@ from notebookflow.archive.storage.history import EVENTS
 from notebookflow.archive.storage.journal import to_batch
 from notebookflow.archive.storage.layout import DROPPED, ERRORS, FOLDED, REASONS, count_key, side
 from notebookflow.engine.batches import EDGE, LINK, ORIGIN, OWN, SEQ, Failure, Outcome, Refs, stack, with_link
-from notebookflow.engine.failures import details
+from notebookflow.engine.failures import as_rows
 from notebookflow.engine.inputs.admission import Admissions
 from notebookflow.engine.inputs.feeding import Piece
 from notebookflow.engine.inputs.requests import stamp
@@ -25,10 +25,6 @@ from notebookflow.graph.topology import Topology
 _LINKS = {"join": "_catalog", "stateful": "_slot"}
 _DROPPED_ROWS = {"_origin": ORIGIN, "_edge": EDGE, "_parent": SEQ, "_reason": LINK}
 _INT64 = pa.int64()
-_ERRORS = pa.schema(
-    [(name, _INT64) for name in ("_origin", "_edge", "_parent")]
-    + [(name, pa.large_string()) for name in ("error", "message", "traceback", "event")]
-)
 
 
 def lineage_rows(topology: Topology, stage: str) -> dict[str, int]:
@@ -65,8 +61,7 @@ class Commit:
         return {key: part for key, part in parts if part}
 
     def add_failures(self, stage: str, failures: Sequence[Failure]) -> None:
-        rows = [{"_origin": each.origin, "_edge": each.edge, "_parent": each.seq} | details(each) for each in failures]
-        self.batches[side(stage, ERRORS)] = pa.RecordBatch.from_pylist(rows, _ERRORS)
+        self.batches[side(stage, ERRORS)] = as_rows(failures)
         for failure in failures:
             self.counts[count_key(stage, failure.edge, "failed")] += 1
 

@@ -249,17 +249,7 @@ class Runner:
             raise self._stop(fault.source, fault.failure)
         commit.add_failures(fault.source, [fault.failure])
         self._commit(commit, step)
-        if fault.on_disk:
-            self.writer.sync()
-            fault.on_disk.set()
         return step
-
-    def _reject_waiting(self) -> None:
-        """The queue ends with the run, and a resume may not read its invalid rows again."""
-        with contextlib.suppress(OSError):  # Sealing the archive comes next, and reports a disk that fails.
-            for item in () if self.catch_up else self.admissions.queue:
-                if isinstance(item, Fault) and item.is_row and not item.on_disk and self.records(item.source):
-                    self._reject(item, Commit(), Step(self.topology))
 
     def _pass_gates(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -355,7 +345,6 @@ class Runner:
         try:
             try:
                 self.schedule.close(f"the run is {status}")
-                self._reject_waiting()
             finally:
                 if isinstance(self.failure, ResumeError) and "resume" in self.writer.manifest and self.catch_up:
                     self.writer.withdraw()

@@ -18,6 +18,7 @@ from notebookflow.archive.storage.layout import (
     ADMISSIONS,
     COMMITS,
     EFFECTS,
+    ERRORS,
     OWN,
     RECEIPTS,
     REPEATS,
@@ -26,6 +27,8 @@ from notebookflow.archive.storage.layout import (
 )
 from notebookflow.archive.storage.packs import Pack, Summary
 from notebookflow.archive.upkeep.salvage import Piece, Salvage
+
+_COUNTED = {REPEATS: "duplicate", ERRORS: "failed"}  # What a row of a source's side journal counts as.
 
 
 class _Copy:
@@ -120,7 +123,7 @@ class Rebuilding:
             batch = self._renumbered(source, table, piece.batch)
             self.lost_keys += piece.rows - len(batch or ()) if table == RECEIPTS else 0
             if batch:
-                counts = {count_key(source, OWN, "duplicate"): len(batch)} if table == REPEATS else {}
+                counts = {count_key(source, OWN, _COUNTED[table]): len(batch)} if table in _COUNTED else {}
                 copy.commit({piece.journal: batch}, {"counts": counts})
         for source, (token, rows, rejected) in positions:
             kept = min(self.new_seq(source, rows), self.admitted[source])
@@ -128,7 +131,7 @@ class Rebuilding:
 
     def _renumbered(self, source: str, table: str, batch: pa.RecordBatch | None) -> pa.RecordBatch | None:
         """Less the rows about lost events: a sender that tries one of those again must not be told that it is in."""
-        if batch is None or not self.has_lost_events:
+        if batch is None or table == ERRORS or not self.has_lost_events:
             return batch
         name = "first" if table == RECEIPTS else "_parent"
         olds = batch[name].to_pylist()

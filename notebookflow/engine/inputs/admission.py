@@ -18,9 +18,10 @@ import pyarrow as pa
 from notebookflow.archive.storage.history import EVENTS, History
 from notebookflow.archive.storage.journal import Cursor, payload, to_batch
 from notebookflow.archive.storage.lane import Lane
-from notebookflow.archive.storage.layout import RECEIPTS, REPEATS, count_key, side
+from notebookflow.archive.storage.layout import ERRORS, RECEIPTS, REPEATS, count_key, side
 from notebookflow.archive.storage.leases import Lease
 from notebookflow.engine.batches import OWN
+from notebookflow.engine.failures import as_rows
 from notebookflow.engine.inputs.backpressure import Backpressure
 from notebookflow.engine.inputs.feeding import End, Fault, Piece
 from notebookflow.engine.inputs.receipts import Receipt, Receipts, as_batch, content_hash, key_hash
@@ -103,6 +104,17 @@ class Admissions:
 
     def announce(self, item: Fault | End) -> None:
         self.queue.append(item)
+        self._on_arrival()
+
+    def reject(self, fault: Fault, is_recorded: bool) -> None:
+        """An invalid row is on disk before any event or position that passes it; or else the run stops there."""
+        if not is_recorded:
+            return self.announce(fault._replace(is_row=False))
+        counts = {count_key(fault.source, OWN, "failed"): 1}
+        with self._writing:
+            self._lane.commit({side(fault.source, ERRORS): as_rows([fault.failure])}, {"counts": counts})
+            self._lane.sync()
+            self.counts.update(counts)
         self._on_arrival()
 
     def admit(self, piece: Piece) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import islice
@@ -52,8 +51,6 @@ class Fault(NamedTuple):
     source: str
     failure: Failure
     is_row: bool
-    # For a live row that is a chunk by itself, and so is read again unless its position is journaled.
-    on_disk: threading.Event | None = None
 
 
 class End(NamedTuple):
@@ -139,7 +136,7 @@ class Feeder:
     def reposition(self, journal: Journal, rows: int, history: History, rejected: int, trusted: int) -> list[Fault]:
         """Pass over the first `rows` events. Those from `trusted` on must be what `journal` has.
 
-        It gives a live feed's invalid rows among them whose records a crash has lost.
+        It gives a live feed's invalid rows among them that have no record.
         """
         codec, context = self._validator.codec, self._context
         last = payload(codec, list(journal.batches(rows - 1, rows))).decode() if rows and self.feed.live else [None]
@@ -194,9 +191,7 @@ class Feeder:
                 self.in_chunk, self._file = True, chunk.file
                 yield from self._validated(chunk)
                 if chunk.rejected:
-                    is_alone = isinstance(chunk.items, list) and not chunk.items and chunk.position is not None
-                    on_disk = threading.Event() if is_alone and self.feed.live else None
-                    yield from (fault._replace(on_disk=on_disk) for fault in self._reject(chunk.rejected))
+                    yield from self._reject(chunk.rejected)
                 self.in_chunk = False
                 yield Piece(self.source, self._nothing(), {}, self._position(chunk))
         except Exception as error:

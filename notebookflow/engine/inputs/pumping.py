@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from notebookflow.engine.batches import OWN, Failure
 from notebookflow.engine.inputs.admission import Admissions
@@ -14,10 +15,10 @@ FULL_POLL_SECONDS = 0.02
 
 
 class Pump:
-    def __init__(self, feeder: Feeder, admissions: Admissions, passes_invalid_rows: bool) -> None:
+    def __init__(self, feeder: Feeder, admissions: Admissions, records: Callable[[str], bool]) -> None:
         self._feeder = feeder
         self._admissions = admissions
-        self._passes_invalid_rows = passes_invalid_rows
+        self._records = records
         self._stopping = threading.Event()
         self.caught_up = threading.Event()  # Its last read found nothing, or it reads no more.
         self.has_read = threading.Event()
@@ -46,11 +47,12 @@ class Pump:
             self._stopping.wait(FULL_POLL_SECONDS)
             return True
         item = feeder.take(AHEAD_EVENTS_MAX)
+        if isinstance(item, Fault) and item.is_row:
+            self._admissions.reject(item, is_recorded := self._records(item.source))
+            return is_recorded
         if isinstance(item, End | Fault):
             self._admissions.announce(item)
-            if not (isinstance(item, Fault) and item.is_row and self._passes_invalid_rows):
-                return False
-            return item.on_disk is None or self._is_recorded(item.on_disk)
+            return False
         if len(item.events):
             self.caught_up.clear()
         self._admit(item)
@@ -58,14 +60,6 @@ class Pump:
             self.caught_up.set()
         self.has_read.set()
         return True
-
-    def _is_recorded(self, on_disk: threading.Event) -> bool:
-        """Wait for the run to record an invalid row. The queue does not outlast a stop, so no position may pass it."""
-        self.caught_up.clear()
-        self.has_read.set()
-        while not self._stopping.is_set() and not on_disk.wait(FULL_POLL_SECONDS):
-            pass
-        return on_disk.is_set()
 
     def _admit(self, piece: Piece) -> None:
         if len(piece.events) or (piece.position and piece.position != self._feeder.recorded):

@@ -97,7 +97,7 @@ class Schedule:
         if self._pumps is None:
             self.note_processed()
             names = [name for name in self.live if name in self.feeders and not self._is_ending]
-            self._pumps = [Pump(self.feeders[name], self._admissions, self._records(name)) for name in names]
+            self._pumps = [Pump(self.feeders[name], self._admissions, self._records) for name in names]
             for pump in self._pumps:
                 pump.has_read.wait(FIRST_READ_SECONDS)
         return self._next_live(limit, rooms)

@@ -85,7 +85,7 @@ def _reposition(runner: Runner, history: History, taken: Counter[str], ended: se
             raise ResumeError(f"{name!r} cannot go on: {cause}.")
         rejected = history.counts[count_key(name, OWN, "failed")]
         for fault in feeder.reposition(journal, rows, history, rejected, forked.get(name, 0)):
-            runner.admissions.announce(fault)
+            runner.admissions.reject(fault, runner.records(name))
         if name in ended:
             while isinstance(item := feeder.take(1), Piece) and not len(item.events):
                 pass

@@ -5,52 +5,22 @@ import pytest
 from counting import Number, values
 
 import notebookflow as nf
-from notebookflow.archive.storage.writer import Writer
+from notebookflow.archive.storage.history import History
+from notebookflow.archive.storage.manifest import read_manifest
+from notebookflow.archive.upkeep.repair import repair
 from notebookflow.errors import Problem
 
-
-class OneBadMessage(nf.Feed, nf.Reader):
-    live, rereads = True, False
-
-    def __init__(self):
-        self.chunks = [nf.Chunk([], 1, rejected=nf.Rejected("offset 0", [Problem(0, "", "no value")]))]
-        self.acknowledged = threading.Event()
-
-    def open(self, context):
-        return self
-
-    def read(self, limit):
-        return self.chunks.pop() if self.chunks else None
-
-    def acknowledge(self, position):
-        self.acknowledged.set()
+MIXED = [{"value": 1}, {"value": "x"}, {"value": 3}]
 
 
-def test_no_position_passes_an_invalid_row_before_its_record_is_synced(monkeypatch):
-    feed, sync, passed = OneBadMessage(), Writer.sync, []
-
-    def slow_sync(writer):
-        if not passed:
-            passed.append(feed.acknowledged.wait(0.1))
-        sync(writer)
-
-    flow = nf.Flow("messages", nf.source("numbers", Number, feed), on_error="record")
-    with flow.start() as run:
-        monkeypatch.setattr(Writer, "sync", slow_sync)
-        run.step()
-        assert feed.acknowledged.wait(10) and passed == [False]
-        assert len(run.archive.errors()) == 1
-
-
-class MixedChunk(nf.Feed, nf.Reader):
+class OneChunk(nf.Feed, nf.Reader):
     live = True
 
-    def __init__(self, position):
-        self.position, self.was_read = position, threading.Event()
+    def __init__(self, chunk, rereads=True):
+        self.chunk, self.rereads, self.was_read = chunk, rereads, threading.Event()
 
     def open(self, context):
-        rows = [{"value": 1}, {"value": "x"}, {"value": 3}]
-        self.chunks = [] if context.position else [nf.Chunk(rows, self.position)]
+        self.chunks = [] if context.position else [self.chunk]
         return self
 
     def read(self, limit):
@@ -60,30 +30,55 @@ class MixedChunk(nf.Feed, nf.Reader):
         return None
 
 
-def admitted_past_an_invalid_row(position):
-    feed = MixedChunk(position)
-    flow = nf.Flow("mixed", nf.source("numbers", Number, feed), on_error="record")
-    run = flow.start()
+def flow_of(feed, on_error="record"):
+    return nf.Flow("mixed", nf.source("numbers", Number, feed), on_error=on_error)
+
+
+def admitted_past_an_invalid_row(position, rereads=True):
+    feed = OneChunk(nf.Chunk(MIXED, position), rereads)
+    run = flow_of(feed).start()
     while not run.step():
         pass
-    assert feed.was_read.wait(10) and run.archive.errors().empty
-    return flow, run
+    assert feed.was_read.wait(10)
+    return run.flow, run
+
+
+def outcome(archive):
+    return values(archive, "numbers"), len(archive.errors()), archive.summary()["failed"].sum()
+
+
+def test_no_position_passes_an_invalid_row_before_its_record_is_synced():
+    feed, synced = OneChunk(nf.Chunk([], 1, rejected=nf.Rejected("offset 0", [Problem(0, "", "no value")]))), []
+    with flow_of(feed).start() as run:
+        path = run.archive.path
+        feed.acknowledge = lambda position: synced.append(History(path, read_manifest(path), synced_only=True))
+        run.step()
+        assert feed.was_read.wait(10)
+        assert [history.journal("numbers/errors").rows for history in synced] == [1]
+        assert "1 failed at numbers" in repr(run)
 
 
 @pytest.mark.parametrize("position", [None, 3])
-def test_a_stop_records_an_invalid_row_that_later_ones_were_admitted_past(position):
+def test_an_invalid_row_is_recorded_once_across_a_stop(position):
     flow, run = admitted_past_an_invalid_row(position)
     assert len(run.stop().errors()) == 1
-    archive = flow.resume(run.archive).finish()
-    assert (values(archive, "numbers"), len(archive.errors())) == ([1, 3], 1)
+    assert outcome(flow.resume(run.archive).finish()) == ([1, 3], 1, 1)
 
 
-def test_so_does_a_failure():
+@pytest.mark.parametrize(("position", "rereads"), [(None, True), (3, True), (3, False)])
+def test_a_crash_before_the_run_reaches_an_invalid_row_loses_no_record(tmp_path, position, rereads):
+    flow, run = admitted_past_an_invalid_row(position, rereads)
+    with run:
+        crashed = shutil.copytree(run.archive.path, tmp_path / "crashed" / "flows" / run.archive.path.name)
+    assert outcome(flow.resume(crashed).finish()) == ([1, 3], 1, 1)
+
+
+def test_nor_does_a_failure():
     @nf.transform(on_error="stop")
     def fussy(number: Number) -> Number:
         raise ValueError
 
-    feed = MixedChunk(3)
+    feed = OneChunk(nf.Chunk(MIXED, 3))
     run = nf.Flow("mixed", nf.source("numbers", Number, feed) >> fussy, on_error="record").start()
     run.runner.machine.inspect = lambda stage, inputs: feed.was_read.wait(10)
     with pytest.raises(nf.HandlerError):
@@ -91,9 +86,17 @@ def test_so_does_a_failure():
     assert sorted(run.archive.errors()["stage"]) == ["fussy", "numbers"]
 
 
-def test_after_a_crash_an_invalid_row_that_is_read_again_is_recorded(tmp_path):
-    flow, run = admitted_past_an_invalid_row(None)
-    with run:
-        crashed = shutil.copytree(run.archive.path, tmp_path / "crashed" / "flows" / run.archive.path.name)
-    archive = flow.resume(crashed).finish()
-    assert (values(archive, "numbers"), len(archive.errors())) == ([1, 3], 1)
+def test_nor_does_a_repair_of_the_events_around_it():
+    archive = admitted_past_an_invalid_row(3)[1].stop()
+    block = archive.history().journal("numbers").blocks[1]
+    data = bytearray((archive.path / block.file).read_bytes())
+    data[block.offset + block.length // 2] ^= 4
+    (archive.path / block.file).write_bytes(data)
+    assert outcome(nf.Archive(repair(archive.path).path)) == ([1], 1, 1)
+
+
+def test_without_record_an_invalid_row_stops_the_run_after_the_events_before_it():
+    run = flow_of(OneChunk(nf.Chunk(MIXED, 3)), "stop").start()
+    with pytest.raises(nf.InvalidInput, match="'numbers', row 1"):
+        run.wait_idle(10)
+    assert (run.archive.events, run.archive.errors()["fatal"].tolist()) == (1, [True])

@@ -16,22 +16,23 @@ class Incompatible(ValueError):
     """Rows of an earlier model cannot be read as today's. The message names the field."""
 
 
+def _declared(field: Any) -> tuple[Any, Any]:
+    """The default factory and the default of a model's or a dataclass's field."""
+    if isinstance(field, dataclasses.Field):
+        if not hasattr(field.default, "is_required"):
+            return field.default_factory, field.default
+        field = field.default  # A pydantic dataclass, whose default is a `Field(...)`.
+    return field.default_factory, dataclasses.MISSING if field.is_required() else field.default
+
+
 def may_be_generated(field: dataclasses.Field[Any]) -> bool:
     """Whether its default can differ each time. A dataclass does not know whether that default was used."""
-    factory = getattr(field.default, "default_factory", field.default_factory)  # A pydantic dataclass has a `Field`.
-    return factory not in (None, dataclasses.MISSING, *_CONSTANT_FACTORIES)
+    return _declared(field)[0] not in (None, dataclasses.MISSING, *_CONSTANT_FACTORIES)
 
 
 def default_of(cls: Any, name: str, path: str) -> Any:
     """A new copy of the field's default. No factory of the user's is called: it could give another value next time."""
-    if record_class(cls).is_model:
-        info = cls.model_fields[name]
-        factory, value = info.default_factory, dataclasses.MISSING if info.is_required() else info.default
-    else:
-        field = cls.__dataclass_fields__[name]
-        factory, value = field.default_factory, field.default
-        if hasattr(value, "is_required"):  # A pydantic dataclass, whose default is a `Field(...)`.
-            factory, value = value.default_factory, dataclasses.MISSING if value.is_required() else value.default
+    factory, value = _declared((cls.model_fields if record_class(cls).is_model else cls.__dataclass_fields__)[name])
     if factory in _CONSTANT_FACTORIES:
         return factory()
     if is_record(factory):

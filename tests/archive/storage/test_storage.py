@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 import pytest
+from flipping import flip
 from real_parts import ROOT
 from written import append, begin, written
 
@@ -31,12 +32,6 @@ def shifted(by):
         return Row(row.n + by)
 
     return shift
-
-
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.fixture
@@ -72,14 +67,14 @@ def test_a_tail_torn_anywhere_leaves_the_commits_before_it(crashed, name):
 @pytest.mark.parametrize("name", [JOURNAL, LOG])
 def test_damage_to_synced_history_is_no_torn_tail(crashed, name):
     folder, _ = crashed
-    flip(folder / name, 100)
+    flip(folder / name, 100, mask=1)
     with pytest.raises(ArchiveError, match=f"{name} is damaged at offset 0"):
         Archive(folder).frame("rows")
 
 
 def test_a_damaged_block_is_refused_with_file_and_offset(closed):
     block = closed.history().journal("rows").blocks[1]
-    flip(closed.path / JOURNAL, block.offset + block.length - 1)
+    flip(closed.path / JOURNAL, block.offset + block.length - 1, mask=1)
     for read in (closed.check_integrity, lambda: closed.frame("rows"), lambda: closed.diff(closed)):
         with pytest.raises(ArchiveError, match=f"{JOURNAL} is damaged at offset {block.offset}"):
             read()
@@ -90,10 +85,10 @@ def test_a_damaged_block_is_refused_with_file_and_offset(closed):
 def test_a_flipped_bit_anywhere_is_found(closed, name):
     closed.check_integrity()
     for offset in range(0, (closed.path / name).stat().st_size, 37):
-        flip(closed.path / name, offset)
+        flip(closed.path / name, offset, mask=1)
         with pytest.raises(ArchiveError, match=name):
             Archive(closed.path).check_integrity()
-        flip(closed.path / name, offset)
+        flip(closed.path / name, offset, mask=1)
 
 
 @pytest.mark.parametrize("name", [JOURNAL, LOG])
@@ -133,7 +128,6 @@ def test_only_a_folder_made_for_journals_is_kept_out_of_git(tmp_path):
 def test_another_process_follows_a_live_run(tmp_path):
     script = """
 import sys
-import notebookflow as nf
 from notebookflow.archive.archive import Archive
 archive = Archive(sys.argv[1])
 for _ in sys.stdin:

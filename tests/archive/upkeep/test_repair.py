@@ -3,6 +3,7 @@ import shutil
 import warnings
 
 import pytest
+from flipping import flip, flip_block
 from ledgers import ENTRIES, ledger, sent
 from serving import cents, entry, flow_of, served
 from typer.testing import CliRunner
@@ -13,17 +14,6 @@ from notebookflow.archive.upkeep.repair import repair
 from notebookflow.cli.archives import app
 
 SERIALS = [each.serial for each in ENTRIES]
-
-
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 4
-    path.write_bytes(data)
-
-
-def flip_block(archive, journal, number):
-    block = archive.history().journal(journal).blocks[number]
-    flip(archive.path / block.file, block.offset + block.length // 2)
 
 
 def files(folder):

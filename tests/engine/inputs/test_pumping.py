@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from counting import Number, values
+from flipping import flip_block
 
 import notebookflow as nf
 from notebookflow.archive.storage.history import History
@@ -88,11 +89,16 @@ def test_nor_does_a_failure():
 
 def test_nor_does_a_repair_of_the_events_around_it():
     archive = admitted_past_an_invalid_row(3)[1].stop()
-    block = archive.history().journal("numbers").blocks[1]
-    data = bytearray((archive.path / block.file).read_bytes())
-    data[block.offset + block.length // 2] ^= 4
-    (archive.path / block.file).write_bytes(data)
+    flip_block(archive, "numbers", 1)
     assert outcome(nf.Archive(repair(archive.path).path)) == ([1], 1, 1)
+
+
+def test_a_record_that_a_repair_dropped_is_made_again_if_its_row_is_read_again():
+    flow, run = admitted_past_an_invalid_row(None)
+    flip_block(archive := run.stop(), "numbers/errors", 0)
+    repaired = nf.Archive(repair(archive.path).path)
+    assert outcome(repaired) == ([1, 3], 0, 0)
+    assert outcome(flow.resume(repaired).finish()) == ([1, 3], 1, 1)
 
 
 def test_without_record_an_invalid_row_stops_the_run_after_the_events_before_it():
